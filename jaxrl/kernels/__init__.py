@@ -1,0 +1,1 @@
+"""Attention, grouped matmul and the log-probability head."""

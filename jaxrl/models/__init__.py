@@ -1,0 +1,1 @@
+"""Flax models, and Hugging Face checkpoints in and out."""

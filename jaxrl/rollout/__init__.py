@@ -1,0 +1,1 @@
+"""Samplers, episodes and their scheduling."""

@@ -1,0 +1,1 @@
+"""Packing, the train step, the loop, evaluation and checkpoints."""
