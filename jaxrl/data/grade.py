@@ -1,0 +1,82 @@
+"""`jaxrl grade`: a reward's verdict on each row of a file."""
+
+import asyncio
+import json
+import sys
+from collections import deque
+from collections.abc import AsyncIterator, Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+from jaxrl.config import RewardConfig
+from jaxrl.data.columns import ANSWER_COLUMNS, as_text, find_column, lookup, read_label, require_column
+from jaxrl.data.scoring import RewardFailed, Scorer
+from jaxrl.data.sources import read_rows
+from jaxrl.data.types import Response, Score
+from jaxrl.errors import UserError
+
+RESPONSE_COLUMNS = ("response", "completion", "output")
+
+
+def grade_file(path: str, config: RewardConfig) -> int:
+    """Prints one JSON line per row, and a summary on stderr. Returns the number of rows whose reward failed."""
+    scorer = Scorer(config)
+    try:
+        # A first pass refuses a bad file before anything is printed.
+        total = sum(1 for _ in _responses(path, scorer.needs_answer))
+        correct, failed = asyncio.run(_print_scores(scorer, _responses(path, scorer.needs_answer), config.concurrency))
+    finally:
+        scorer.close()
+    print(f"{correct:,} of {total:,} correct ({correct / total:.1%}); {failed:,} could not be scored.", file=sys.stderr)
+    return failed
+
+
+def _responses(path: str, needs_answer: bool) -> Iterator[Response]:
+    rows = read_rows(path, "test", [*RESPONSE_COLUMNS, *ANSWER_COLUMNS])
+    first_place, first = next(rows)
+    column = require_column(first, RESPONSE_COLUMNS, first_place)
+    answer_column = require_column(first, ANSWER_COLUMNS, first_place) if needs_answer else None
+    for place, row in chain([(first_place, first)], rows):
+        text = lookup(row, require_column(row, [column], place))
+        if isinstance(text, list | dict):
+            raise UserError(f"{place}: `{column}` must be text; got {text!r:.60}.")
+        tokens = lookup(row, "tokens")
+        yield Response(
+            text=as_text(text),
+            tokens=tokens if isinstance(tokens, list) else [],
+            finish_reason=as_text(lookup(row, "finish_reason")) or "stop",
+            answer=read_label(row, answer_column or find_column(row, ANSWER_COLUMNS), place, required=needs_answer),
+            row=row,
+        )
+
+
+async def _print_scores(scorer: Scorer, responses: Iterable[Response], concurrency: int) -> tuple[int, int]:
+    correct = failed = 0
+    async for score in _in_order(scorer, responses, window=4 * concurrency):
+        line: dict[str, Any]
+        if isinstance(score, Score):
+            line = {"correct": score.correct, "reward": score.reward, **score.parts}
+            correct += score.correct
+        else:
+            line = {"correct": False, "reward": None, "error": str(score)}
+            failed += 1
+        print(json.dumps(line), flush=True)
+    return correct, failed
+
+
+async def _in_order(scorer: Scorer, responses: Iterable[Response], window: int) -> AsyncIterator[Score | RewardFailed]:
+    async def score(response: Response) -> Score | RewardFailed:
+        if scorer.needs_answer and not response.answer:
+            return RewardFailed("the label is empty")
+        try:
+            return await scorer.score(response)
+        except RewardFailed as error:
+            return error
+
+    pending: deque[asyncio.Task] = deque()
+    for response in responses:
+        pending.append(asyncio.create_task(score(response)))
+        if len(pending) >= window:
+            yield await pending.popleft()
+    while pending:
+        yield await pending.popleft()

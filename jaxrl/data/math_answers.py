@@ -1,0 +1,94 @@
+"""The verdict of the `math` reward. It has no time limit, so it runs in a worker that can be killed."""
+
+import functools
+import re
+from typing import Any
+
+import sympy
+from math_verify import LatexExtractionConfig, parse, verify
+
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*\{")
+_BETWEEN_BOXES = re.compile(r"[\s$]*(?:,|,?\s*(?:and|or))[\s$]*")
+_NUMBER = re.compile(
+    r"""
+    (?P<minus>(?<![0-9A-Za-z)}])-(?:\\?\$)?)?    # Not the minus of `27-4`.
+    (?: \\[dt]?frac\{(?P<top>-?\d+)\}\{(?P<bottom>\d+)\}
+      | (?P<over>\d+)/(?P<under>\d+)(?!\.?\d)
+      | (?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)
+    )
+    (?P<percent>\s?\\?%)?
+    """,
+    re.VERBOSE,
+)
+# What makes a number part of something larger, such as 2^3, \sqrt{3} or 3\pi.
+_BOUND_BEFORE = re.compile(r"(?:[\^_√]|\\?sqrt|\}\{)[{(]?\Z")
+_BOUND_AFTER = re.compile(r"\^(?!\{?\\circ)|\s?(?:\\pi|\\sqrt|π|√)")
+_UNIT_POWER = re.compile(r"\b(cm|mm|km|m|ft|in|units?)(\}?)\^\{?[23]\}?")
+
+
+def is_correct(text: str, label: str) -> bool:
+    gold = _parse_label(label)
+    if (boxed := last_box(text)) is not None:
+        guess = _parse_latex(boxed)
+    elif gold and isinstance(gold[0], sympy.Number):
+        # math-verify would work out `27 - 4`, and so pay a model for repeating the question.
+        guess = _parse_latex(last_number(text))
+    else:
+        guess = parse(text, parsing_timeout=None) if text.strip() != label else gold
+    return verify(gold, guess, timeout_seconds=None)
+
+
+def last_box(text: str) -> str | None:
+    """What the last closed box holds. Boxes joined by commas, `and` or `or` are one list."""
+    contents: list[str] = []
+    end = 0
+    for opening in _BOX.finditer(text):
+        if opening.start() < end or (close := _closing_brace(text, opening.end())) is None:
+            continue
+        if not _BETWEEN_BOXES.fullmatch(text, end, opening.start()):
+            contents = []
+        contents.append(text[opening.end() : close])
+        end = close + 1
+    return ", ".join(dict.fromkeys(contents)) if contents else None
+
+
+def last_number(text: str) -> str:
+    """The last number as LaTeX, or nothing if it is only part of an expression."""
+    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace(r",\!", ",")
+    text = _UNIT_POWER.sub(r"\1\2", text)
+    numbers = list(_NUMBER.finditer(text))
+    if not numbers:
+        return ""
+    found = numbers[-1]
+    if _BOUND_BEFORE.search(text[: found.start()][-8:]) or _BOUND_AFTER.match(text, found.end()):
+        return ""
+    if found["digits"]:
+        number = found["digits"].replace(",", "")
+    else:
+        top, bottom = found["top"] or found["over"], found["bottom"] or found["under"]
+        if len(top + bottom) > 1000 or int(bottom) == 0 or int(top) % int(bottom) == 0:
+            return ""  # `92/4` is a sum still to do.
+        number = rf"\frac{{{top}}}{{{bottom}}}"
+    return "-" * bool(found["minus"]) + number + r"\%" * bool(found["percent"])
+
+
+def _closing_brace(text: str, start: int) -> int | None:
+    depth = 1
+    for brace in re.compile(r"\\.|[{}]").finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return brace.start()
+    return None
+
+
+def _parse_label(label: str) -> list[Any]:
+    return _parse_latex(last_box(label) or label)  # A label may be a whole worked solution.
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse_latex(latex: str) -> list[Any]:
+    latex = re.sub(r"(?<!\\)\$|\\[()]", "", latex).strip()
+    if not latex:
+        return []
+    latex = re.sub(r"\A(-?)0+(?=\d+(\.\d+)?\Z)", r"\1", latex)
+    return parse(rf"\boxed{{{latex}}}", [LatexExtractionConfig()], parsing_timeout=None)
