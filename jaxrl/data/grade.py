@@ -1,12 +1,13 @@
 """`jaxrl grade`: a reward's verdict on each row of a file."""
 
 import asyncio
+import contextlib
 import json
 import sys
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, TextIO
 
 from jaxrl.config import RewardConfig
 from jaxrl.data.columns import ANSWER_COLUMNS, as_text, find_column, lookup, read_label, require_column
@@ -20,13 +21,13 @@ RESPONSE_COLUMNS = ("response", "completion", "output")
 
 def grade_file(path: str, config: RewardConfig) -> int:
     """Prints one JSON line per row, and a summary on stderr. Returns the number of rows whose reward failed."""
-    scorer = Scorer(config)
-    try:
+    out = sys.stdout
+    # What a user's reward prints must not mix with the verdicts.
+    with contextlib.redirect_stdout(sys.stderr), contextlib.closing(Scorer(config)) as scorer:
         # A first pass refuses a bad file before anything is printed.
         total = sum(1 for _ in _responses(path, scorer.needs_answer))
-        correct, failed = asyncio.run(_print_scores(scorer, _responses(path, scorer.needs_answer), config.concurrency))
-    finally:
-        scorer.close()
+        scores = _in_order(scorer, _responses(path, scorer.needs_answer), window=4 * config.concurrency)
+        correct, failed = asyncio.run(_print_scores(scores, out))
     print(f"{correct:,} of {total:,} correct ({correct / total:.1%}); {failed:,} could not be scored.", file=sys.stderr)
     return failed
 
@@ -50,9 +51,9 @@ def _responses(path: str, needs_answer: bool) -> Iterator[Response]:
         )
 
 
-async def _print_scores(scorer: Scorer, responses: Iterable[Response], concurrency: int) -> tuple[int, int]:
+async def _print_scores(scores: AsyncIterator[Score | RewardFailed], out: TextIO) -> tuple[int, int]:
     correct = failed = 0
-    async for score in _in_order(scorer, responses, window=4 * concurrency):
+    async for score in scores:
         line: dict[str, Any]
         if isinstance(score, Score):
             line = {"correct": score.correct, "reward": score.reward, **score.parts}
@@ -60,7 +61,7 @@ async def _print_scores(scorer: Scorer, responses: Iterable[Response], concurren
         else:
             line = {"correct": False, "reward": None, "error": str(score)}
             failed += 1
-        print(json.dumps(line), flush=True)
+        print(json.dumps(line), file=out, flush=True)
     return correct, failed
 
 

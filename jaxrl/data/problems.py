@@ -1,6 +1,7 @@
 """Loading a source into tokenised problems, with a report of what was dropped or repeated."""
 
 import hashlib
+import heapq
 import logging
 import mmap
 import pickle
@@ -110,14 +111,14 @@ class _Loader:
         prompt_names = [prompt_key] if prompt_key else PROMPT_COLUMNS
         answer_names = [answer_key] if answer_key else ANSWER_COLUMNS
         rows = read_rows(source, split, [*prompt_names, *answer_names])
-        place, first = next(rows)
-        prompt_column = require_column(first, prompt_names, place, "Name the prompt's with data.prompt_key.")
+        where, first = next(rows)
+        prompt_column = require_column(first, prompt_names, where, "Name the prompt's with data.prompt_key.")
         if self._needs_answer or answer_key:
-            require_column(first, answer_names, place, "Name the label's with data.answer_key.")
+            require_column(first, answer_names, where, "Name the label's with data.answer_key.")
         answer_column = find_column(first, answer_names)
         self.columns = f"prompt `{prompt_column}`, " + (f"label `{answer_column}`" if answer_column else "no label")
 
-        for index, (place, row) in enumerate(chain([(place, first)], rows)):  # noqa: B020
+        for index, (place, row) in enumerate(chain([(where, first)], rows)):
             messages = read_messages(lookup(row, require_column(row, [prompt_column], place)), place)
             answer = read_label(
                 row, answer_column or find_column(row, answer_names), place, required=self._needs_answer
@@ -164,5 +165,5 @@ def _report_repeats(source: str, keys: np.ndarray) -> None:
 
 
 def _rows(numbers: Sequence[int]) -> str:
-    shown = ", ".join(map(str, sorted(numbers[:_SHOWN])))
+    shown = ", ".join(map(str, heapq.nsmallest(_SHOWN, numbers)))
     return f"row{'s' * (len(numbers) > 1)} {shown}{', ...' * (len(numbers) > _SHOWN)}"

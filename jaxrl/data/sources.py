@@ -1,6 +1,7 @@
 """From the name of a source to its rows."""
 
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -57,7 +58,7 @@ def _file_rows(fs: Any, path: str, name: str, known: Collection[str]) -> Rows:
     suffix = (plain.with_suffix("") if compression else plain).suffix
     if suffix == ".parquet":
         with _quiet_datasets() as datasets:
-            table = datasets.Dataset.from_parquet(fs.unstrip_protocol(path))
+            table = datasets.Dataset.from_parquet(fs.unstrip_protocol(glob.escape(path)))
         yield from _table_rows(table, name)
         return
     with fs.open(path, "rt", compression=compression, encoding="utf-8-sig") as file:

@@ -1,4 +1,4 @@
-"""Rows of JSON and CSV files, with every value as it was typed. Arrow and pandas would guess types and change labels."""
+"""Rows of JSON and CSV files, each value as typed. `datasets` guesses types: 025 becomes 25, 2024-01-01 a time."""
 
 import csv
 import json

@@ -1,0 +1,43 @@
+import json
+
+import pytest
+
+from jaxrl.config import RewardConfig
+from jaxrl.data.grade import grade_file
+from jaxrl.errors import UserError
+
+
+def printed(capsys):
+    out, err = capsys.readouterr()
+    return [json.loads(line) for line in out.splitlines()], err
+
+
+def test_one_line_per_row_with_failures_apart_from_wrong_answers(tmp_path, capsys):
+    (tmp_path / "rows.csv").write_text("Response;Answer\nAnswer: 25;025\n;4\nAnswer: 1;\n")
+    assert grade_file(str(tmp_path / "rows.csv"), RewardConfig("dapo_math")) == 1
+    assert printed(capsys) == (
+        [
+            {"correct": True, "reward": 1},
+            {"correct": False, "reward": -1},
+            {"correct": False, "reward": None, "error": "the label is empty"},
+        ],
+        "1 of 3 correct (33.3%); 1 could not be scored.\n",
+    )
+
+
+def test_rows_stay_in_order_and_a_rewards_prints_stay_out_of_them(tmp_path, capsys):
+    (tmp_path / "slow.py").write_text(
+        "import time\nprint('loading')\n"
+        "def reward(r):\n    print('scoring')\n    time.sleep(0.02 * (r.row['id'] % 2))\n"
+        "    return {'reward': 1, 'id': r.row['id']}"
+    )
+    (tmp_path / "rows.json").write_text(json.dumps([{"response": "a", "id": index} for index in range(30)]))
+    assert grade_file(str(tmp_path / "rows.json"), RewardConfig(f"{tmp_path}/slow.py:reward", concurrency=3)) == 0
+    assert printed(capsys)[0] == [{"correct": True, "reward": 1, "id": index} for index in range(30)]
+
+
+def test_a_bad_file_prints_no_verdict(tmp_path, capsys):
+    (tmp_path / "rows.jsonl").write_text('{"response": "1", "answer": 1}\n' * 500 + '{"answer": 1}')
+    with pytest.raises(UserError, match="line 501: no column `response`"):
+        grade_file(str(tmp_path / "rows.jsonl"), RewardConfig("dapo_math"))
+    assert printed(capsys) == ([], "")

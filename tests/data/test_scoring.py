@@ -1,0 +1,161 @@
+import asyncio
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from jaxrl.config import RewardConfig
+from jaxrl.data.scoring import RewardFailed, Scorer
+from jaxrl.data.types import Response, Score
+from jaxrl.errors import UserError
+
+both_kinds = pytest.mark.parametrize("kind", ["def", "async def"])
+SLEEP = {"def": "time.sleep", "async def": "await asyncio.sleep"}
+
+
+def source(kind, *body, arguments=""):
+    lines = "".join(f"    {line.replace('SLEEP', SLEEP[kind])}\n" for line in body)
+    return f"import asyncio, sys, time, numpy\n{kind} reward(response{arguments}):\n{lines}"
+
+
+@both_kinds
+def test_a_function_gets_the_whole_response_and_its_arguments(user_scorer, kind):
+    seen = []
+    code = source(kind, "seen.append(response)", "return scale", arguments=", seen, scale")
+    scorer = user_scorer(code, args={"seen": seen, "scale": 0.5})
+    response = Response(" text\n", [1, 2], "length", "7", {"id": 3})
+    assert asyncio.run(scorer.score(response)) == Score(0.5, True, {})
+    assert seen == [response]
+    assert not scorer.needs_answer
+
+
+@pytest.mark.parametrize(
+    ("result", "score"),
+    [
+        ("0", Score(0, False, {})),
+        ("True", Score(1, True, {})),
+        ("numpy.float32(-2)", Score(-2, False, {})),
+        ("{'reward': 0.1, 'correct': numpy.False_, 'format': True}", Score(0.1, False, {"format": 1.0})),
+        ("{'reward': -1, 'correct': 1}", Score(-1, True, {})),
+    ],
+)
+def test_results(user_scorer, score_all, result, score):
+    assert score_all(user_scorer(source("def", f"return {result}")), [("", "")]) == [score]
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("return float('nan')", "finite number; got nan"),
+        ("return None", "got None"),
+        ("return '1'", "got '1'"),
+        ("return {'score': 1}", "no `reward` key"),
+        ("return {'reward': 1, 'part': float('inf')}", "`part` must be a finite"),
+        ("return {'reward': 1, 'correct': 0.5}", "true or false"),
+        ("response.row['id']", "KeyError: 'id' (reward0.py, line 3)"),
+        ("raise TimeoutError('judge')", "TimeoutError: judge"),
+        ("raise asyncio.CancelledError", "CancelledError"),
+        ("sys.exit(3)", "SystemExit"),
+    ],
+)
+def test_failures_name_their_cause(user_scorer, score_all, kind, line, cause):
+    [failure] = score_all(user_scorer(source(kind, line)), [("", "")])
+    assert isinstance(failure, RewardFailed)
+    assert cause in str(failure)
+
+
+@pytest.mark.parametrize(("retries", "attempts", "outcome"), [(1, 2, RewardFailed), (5, 3, Score)])
+def test_retries(user_scorer, score_all, retries, attempts, outcome):
+    calls = []
+    code = source("def", "calls.append(1)", "return 1 / (len(calls) > 2)", arguments=", calls")
+    [result] = score_all(user_scorer(code, args={"calls": calls}, retries=retries), [("", "")])
+    assert (len(calls), type(result)) == (attempts, outcome)
+
+
+@both_kinds
+def test_concurrency_is_bounded_across_threads_and_queueing_is_not_timed(user_scorer, score_all, kind):
+    body = ["live.append(1)", "count = len(live)", "SLEEP(0.1)", "live.pop()", "return count"]
+    code = source(kind, *body, arguments=", live")
+    scorer = user_scorer(code, args={"live": []}, concurrency=3, timeout=0.8, retries=0)
+    with ThreadPoolExecutor(2) as threads:
+        batches = list(threads.map(lambda _: score_all(scorer, [("", "")] * 15), range(2)))
+    assert max(score.reward for batch in batches for score in batch) == 3
+
+
+@both_kinds
+def test_a_hung_call_does_not_hold_its_slot(user_scorer, score_all, kind):
+    code = source(kind, "SLEEP(float(response.text))", "return 1")
+    hung, next_one = score_all(user_scorer(code, concurrency=1, timeout=0.3), [("60", ""), ("0", "")])
+    assert "timed out after 0.3 s" in str(hung)
+    assert next_one.correct
+
+
+@both_kinds
+def test_cancelling_frees_the_slot_and_skips_queued_calls(user_scorer, kind):
+    calls, started = [], threading.Event()
+    body = ["calls.append(response.text)", "started.set()", "SLEEP(float(response.text))", "return 1"]
+    code = source(kind, *body, arguments=", calls, started")
+    scorer = user_scorer(code, args={"calls": calls, "started": started}, concurrency=1)
+
+    async def run():
+        first, queued = (asyncio.create_task(scorer.score(Response(t, [], "stop", "", {}))) for t in ("60", "61"))
+        await asyncio.to_thread(started.wait, 10)
+        queued.cancel()
+        first.cancel()
+        return await asyncio.wait_for(scorer.score(Response("0", [], "stop", "", {})), 10)
+
+    assert asyncio.run(run()).correct
+    assert calls == ["60", "0"]
+
+
+def test_a_hung_function_does_not_block_the_exit_and_nothing_heavy_is_imported(tmp_path):
+    (tmp_path / "hang.py").write_text(source("def", "time.sleep(600)"))
+    (tmp_path / "rows.jsonl").write_text('{"response": "a"}')
+    program = f"""
+import sys
+import jaxrl.data.problems
+from jaxrl.config import RewardConfig
+from jaxrl.data.grade import grade_file
+assert grade_file("{tmp_path}/rows.jsonl", RewardConfig("{tmp_path}/hang.py:reward", timeout=0.1)) == 1
+assert not {{"jax", "torch", "transformers", "sympy"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], timeout=60, check=True)
+
+
+def test_a_reward_file_can_import_its_neighbour(user_scorer, score_all, tmp_path):
+    (tmp_path / "reward_weights.py").write_text("WEIGHT = 4")
+    scorer = user_scorer("from reward_weights import WEIGHT\nreward = lambda response: WEIGHT")
+    assert score_all(scorer, [("", "")])[0].reward == 4
+
+
+@pytest.mark.parametrize(
+    ("code", "args", "message"),
+    [
+        ("def reward(response): ...", {"scale": 1}, "unexpected keyword argument 'scale'"),
+        ("def reward(response, scale): ...", {}, "missing a required argument: 'scale'"),
+        ("def other(response): ...", {}, "no function `reward`"),
+        ("def reward(:", {}, "SyntaxError.*line 1"),
+        ("\nimport not_installed", {}, "not_installed.*line 2"),
+    ],
+)
+def test_a_bad_function_is_refused_at_once(user_scorer, code, args, message):
+    with pytest.raises(UserError, match=message):
+        user_scorer(code, args=args)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (RewardConfig("maths"), "Unknown reward `maths`"),
+        (RewardConfig("gone.py:f"), "there is no file"),
+        (RewardConfig("reward.py"), "file.py:function"),
+        (RewardConfig("math", {"strict": True}), "takes no arguments"),
+    ],
+)
+def test_a_bad_name_is_refused_at_once(config, message):
+    with pytest.raises(UserError, match=message):
+        Scorer(config)
