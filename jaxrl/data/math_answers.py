@@ -2,10 +2,11 @@
 
 import functools
 import re
+from decimal import Decimal
 from typing import Any
 
 import sympy
-from math_verify import LatexExtractionConfig, parse, verify
+from math_verify import LatexExtractionConfig, StringExtractionConfig, parse, verify
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*\{")
 _BETWEEN_BOXES = re.compile(r"[\s$]*(?:,|,?\s*(?:and|or))[\s$]*")
@@ -23,6 +24,8 @@ _NUMBER = re.compile(
 # What makes a number part of something larger, such as 2^3, \sqrt{3} or 3\pi.
 _BOUND_BEFORE = re.compile(r"(?:[\^_√]|\\?sqrt|\}\{)[{(]?\Z")
 _BOUND_AFTER = re.compile(r"\^(?!\{?\\circ)|\s?(?:\\pi|\\sqrt|π|√)")
+_PLAIN = re.compile(r"-?(?:\d+|\d{1,3}(?:\s\d{3})+)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
+_CHOICES = StringExtractionConfig(tuple("ABCDEFGHJ"), lowercase=False)  # Not I, which is a word.
 _UNIT_POWER = re.compile(r"\b(cm|mm|km|m|ft|in|units?)(\}?)\^\{?[23]\}?")
 
 
@@ -33,6 +36,8 @@ def is_correct(text: str, label: str) -> bool:
     elif gold and isinstance(gold[0], sympy.Number):
         # math-verify would work out `27 - 4`, and so pay a model for repeating the question.
         guess = _parse_latex(last_number(text))
+    elif label in _CHOICES.strings:
+        return parse(text, [_CHOICES], parsing_timeout=None)[:1] == [label]
     else:
         guess = parse(text, parsing_timeout=None) if text.strip() != label else gold
     return verify(gold, guess, timeout_seconds=None)
@@ -90,5 +95,6 @@ def _parse_latex(latex: str) -> list[Any]:
     latex = re.sub(r"(?<!\\)\$|\\[()]", "", latex).strip()
     if not latex:
         return []
-    latex = re.sub(r"\A(-?)0+(?=\d+(\.\d+)?\Z)", r"\1", latex)
+    if _PLAIN.fullmatch(latex):  # LaTeX misreads 025, 1 000, 1e3 and digits of other scripts.
+        latex = format(Decimal("".join(latex.split())), "f")
     return parse(rf"\boxed{{{latex}}}", [LatexExtractionConfig()], parsing_timeout=None)
