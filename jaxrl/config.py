@@ -10,7 +10,9 @@ from typing import Any, Literal
 from jaxrl.errors import UserError
 
 
-def setting(default: Any, doc: str, *, low: float | None = None, above: float | None = None, high: float | None = None) -> Any:
+def setting(
+    default: Any, doc: str, *, low: float | None = None, above: float | None = None, high: float | None = None
+) -> Any:
     """A documented field. `low` and `high` are inclusive bounds; `above` is an exclusive one."""
     metadata = {"doc": doc, "low": low, "above": above, "high": high}
     if isinstance(default, dict):
@@ -62,7 +64,9 @@ class RolloutConfig:
     top_p: float = setting(1.0, "Sample from the likeliest tokens that hold this much probability.", above=0, high=1)
     top_k: int = setting(0, "Sample from this many likeliest tokens; 0 for all.", low=0)
     stop_tokens: tuple[str, ...] = setting((), "Tokens, as text or ids, that end a response besides the model's own.")
-    slots: int = setting(0, "Responses decoded at once over all devices; 0 for a step's worth, up to 64 a device.", low=0)
+    slots: int = setting(
+        0, "Responses decoded at once over all devices; 0 for a step's worth, up to 64 a device.", low=0
+    )
     shard_weights: bool = setting(False, "Keep the sampler's weights sharded as the trainer's are: smaller, slower.")
     max_staleness: int = setting(0, "Age in steps that a response may have. The embedded sampler needs 0.", low=0)
 
@@ -110,7 +114,9 @@ class MeshConfig:
 
 @dataclass(slots=True)
 class MemoryConfig:
-    tokens_per_device: int = setting(0, "Token budget of a micro-batch; 0 for the least that holds any sequence.", low=0)
+    tokens_per_device: int = setting(
+        0, "Token budget of a micro-batch; 0 for the least that holds any sequence.", low=0
+    )
     remat: Literal["full", "attention", "matmuls", "offload", "none"] = setting(
         "full", "What a layer keeps for the backward pass; see [scaling](scaling.md#memory)."
     )
@@ -197,7 +203,10 @@ def validate(config: Config) -> None:
     conflicts = [
         (not config.run_dir, "run_dir is empty."),
         (not config.data.train, "data.train is empty: name a file, a hub data set or `arithmetic`."),
-        (rollout.max_staleness > 0, "rollout.max_staleness must be 0: the embedded sampler shares the trainer's devices."),
+        (
+            rollout.max_staleness > 0,
+            "rollout.max_staleness must be 0: the embedded sampler shares the trainer's devices.",
+        ),
         (
             algorithm.overlong_buffer > rollout.max_new_tokens,
             f"algorithm.overlong_buffer ({algorithm.overlong_buffer}) is longer than "

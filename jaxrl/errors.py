@@ -1,5 +1,13 @@
-"""The one error that commands print without a traceback."""
+"""The errors that commands print without a traceback."""
 
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and, where there is one, the setting."""
+
+
+class Stopped(Exception):
+    """A run ends early, with its last whole step saved."""
+
+    def __init__(self, message: str, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code

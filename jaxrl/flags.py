@@ -1,0 +1,80 @@
+"""Turns `--config=FILE[:PRESET]` and `--config.a.b=value` into a checked `Config`."""
+
+import difflib
+import json
+import runpy
+import typing
+from collections.abc import Sequence
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, Literal
+
+from jaxrl.config import Config, settings, validate
+from jaxrl.errors import UserError
+
+_PACKAGE = Path(__file__).parent
+# A wheel carries the recipes inside the package; a checkout has them beside it.
+_RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
+_BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
+    """Loads a recipe such as `dapo` or `my.py:preset`, then applies flags such as `--config.steps=10`."""
+    config = _run_recipe(name)
+    kinds = {key: spec.type for key, spec, _ in settings(config)}
+    flags = list(overrides)
+    while flags:
+        flag, equals, text = flags.pop(0).partition("=")
+        key = flag.lstrip("-").removeprefix("config.")
+        if key not in kinds or flag != f"--config.{key}":
+            close = [k for k in kinds if k.endswith(f".{key}")] or difflib.get_close_matches(key, kinds, n=1)
+            hint = f"Did you mean --config.{close[0]}?" if close else "docs/config.md lists the settings."
+            raise UserError(f"Unknown setting {flag}. {hint}")
+        if not equals:
+            if flags and not flags[0].startswith("--"):
+                text = flags.pop(0)
+            elif kinds[key] is bool:
+                text = "true"
+            else:
+                raise UserError(f"{flag} needs a value.")
+        section, _, leaf = key.rpartition(".")
+        setattr(attrgetter(section)(config) if section else config, leaf, parse_value(key, kinds[key], text))
+    validate(config)
+    return config
+
+
+def parse_value(key: str, kind: Any, text: str) -> Any:
+    origin, options = typing.get_origin(kind), typing.get_args(kind)
+    if kind is str or origin is Literal:
+        return text
+    if type(None) in options:
+        return None if text.lower() in ("", "none", "null") else parse_value(key, options[0], text)
+    try:
+        if kind is bool:
+            return _BOOLEANS[text.lower()]
+        if origin is dict:
+            return json.loads(text or "{}")
+        if origin is tuple:
+            return tuple(item.strip() for item in text.split(",") if item.strip())
+        return kind(text)
+    except (KeyError, ValueError):
+        wanted = {bool: "true or false", int: "a whole number", float: "a number"}.get(kind, "a JSON object")
+        raise UserError(f"{key} must be {wanted}; got {text!r}.") from None
+
+
+def _run_recipe(name: str) -> Config:
+    file, _, preset = name.partition(":")
+    path = Path(file) if file.endswith(".py") else _RECIPES / f"{file}.py"
+    if not path.is_file():
+        shipped = ", ".join(sorted(recipe.stem for recipe in _RECIPES.glob("*.py")))
+        raise UserError(f"No config {file!r}. Give a Python file or one of: {shipped}.")
+    try:
+        get_config = runpy.run_path(str(path))["get_config"]
+        config = get_config(preset) if preset else get_config()
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"Running get_config() of {path} failed: {type(error).__name__}: {error}") from error
+    if not isinstance(config, Config):
+        raise UserError(f"get_config() of {path} must return a jaxrl.config.Config.")
+    return config

@@ -1,0 +1,8 @@
+"""`python -m jaxrl.main --config=configs/dapo.py` is `jaxrl train`."""
+
+import sys
+
+from jaxrl import cli
+
+if __name__ == "__main__":
+    sys.exit(cli.main(["train", *sys.argv[1:]]))

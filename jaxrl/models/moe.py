@@ -1,0 +1,60 @@
+"""Qwen3's mixture of experts: softmax routing, dropless, with routing replay (arXiv 2510.11370)."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jaxrl.kernels.exchange import mix_experts
+from jaxrl.kernels.grouped import grouped_matmul
+from jaxrl.models.architecture import Architecture
+from jaxrl.models.layers import Matrix
+from jaxrl.parallel.sharding import Layout, gathered, spec
+
+
+class Experts(nnx.Module):
+    def __init__(self, arch: Architecture) -> None:
+        self.gate_proj = Matrix((arch.experts, arch.mlp_width, arch.width), "experts", "mlp", "expert_embed")
+        self.up_proj = Matrix((arch.experts, arch.mlp_width, arch.width), "experts", "mlp", "expert_embed")
+        self.down_proj = Matrix((arch.experts, arch.width, arch.mlp_width), "experts", "expert_embed", "mlp")
+
+    def __call__(self, x: jax.Array, routes: jax.Array, gates: jax.Array, layout: Layout) -> jax.Array:
+        matrices = (self.gate_proj, self.up_proj, self.down_proj)
+
+        def local(
+            x: jax.Array, routes: jax.Array, gates: jax.Array, gate: jax.Array, up: jax.Array, down: jax.Array
+        ) -> jax.Array:
+            def experts(rows: jax.Array, sizes: jax.Array) -> jax.Array:
+                hidden = jax.nn.silu(grouped_matmul(rows, gate, sizes, layout)) * grouped_matmul(
+                    rows, up, sizes, layout
+                )
+                return grouped_matmul(hidden, down, sizes, layout)
+
+            return lax.psum(mix_experts(x, routes, gates, experts, len(gate)), "tensor")
+
+        tokens = spec("tokens", None)
+        run = layout.per_device(local, (tokens, tokens, tokens, *(spec(*gathered(m.axes)) for m in matrices)), tokens)
+        return run(x, routes, gates, *(layout.fetch(m(), m.axes) for m in matrices))
+
+
+class MixtureOfExperts(nnx.Module):
+    def __init__(self, arch: Architecture) -> None:
+        self.top_k, self.normalize_gates = arch.top_k, arch.normalize_gates
+        self.gate = Matrix((arch.experts, arch.width), None, "embed")
+        self.experts = Experts(arch)
+
+    def __call__(self, x: jax.Array, routes: jax.Array | None, layout: Layout) -> tuple[jax.Array, jax.Array]:
+        """Uses the given `routes` [tokens, top_k], or else the router's. The gates are always the router's."""
+        router = layout.fetch(self.gate(), self.gate.axes)
+        logits = layout.constrain(
+            jnp.einsum("td,ed->te", x, router, preferred_element_type=jnp.float32), "tokens", None
+        )
+        if routes is None:
+            choose = layout.per_device(
+                lambda x: lax.top_k(x, self.top_k)[1], spec("tokens", None), spec("tokens", None)
+            )
+            routes = choose(lax.stop_gradient(logits))
+        routes = routes.astype(jnp.int32)
+        chosen = (logits[:, None] * jax.nn.one_hot(routes, logits.shape[1])).sum(-1)
+        gates = jnp.exp(chosen - jax.nn.logsumexp(chosen if self.normalize_gates else logits, axis=1, keepdims=True))
+        return self.experts(x, routes, gates, layout), routes

@@ -1,0 +1,59 @@
+"""Puts a model's weights on its devices, each device making or reading only its own shard."""
+
+import zlib
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.models.source import Source
+from jaxrl.models.transformer import Params, Transformer
+
+
+def describe(model: Transformer, names: Iterable[str], dtype: Any = jnp.float32, *, host: bool = False) -> Params:
+    """Shapes, types and shardings, with nothing allocated."""
+    weights = {name: model.weights[name] for name in names}
+    return {
+        name: jax.ShapeDtypeStruct(w.shape, dtype, sharding=model.layout.sharding(*w.axes, host=host))
+        for name, w in weights.items()
+    }
+
+
+def load(model: Transformer, source: Source, described: Params, seed: int = 0) -> Params:
+    """Reads `described` from a checkpoint. LoRA's A is drawn from `seed` and its B is zero."""
+
+    def shard(name: str, like: Any, part: Any) -> np.ndarray:
+        if ".lora_" not in name:
+            return source.read(name, model.weights[name], part, like.dtype)
+        bound = like.shape[-1] ** -0.5 if name.endswith("lora_a") else 0.0
+        rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
+        return rng.uniform(-bound, bound, like.shape).astype(like.dtype)[part]
+
+    return {
+        name: jax.make_array_from_callback(like.shape, like.sharding, partial(shard, name, like))
+        for name, like in described.items()
+    }
+
+
+def zeros(described: Any) -> Any:
+    def allocate(like: Any) -> jax.Array:
+        shard = like.sharding.shard_shape(like.shape)
+        return jax.make_array_from_callback(like.shape, like.sharding, lambda _: np.zeros(shard, like.dtype))
+
+    return jax.tree.map(allocate, described)
+
+
+def random(described: Params, seed: int = 0) -> Params:
+    """Weights of the usual initial scale, for measuring speed."""
+
+    def draw(key: jax.Array) -> Params:
+        keys = dict(zip(described, jax.random.split(key, len(described)), strict=True))
+        return {
+            name: 0.02 * jax.random.normal(keys[name], like.shape, like.dtype) + name.endswith("norm.weight")
+            for name, like in described.items()
+        }
+
+    return jax.jit(draw, out_shardings={name: like.sharding for name, like in described.items()})(jax.random.key(seed))

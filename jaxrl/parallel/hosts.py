@@ -1,0 +1,76 @@
+"""Process 0 leads: it names each device command, and every host runs the commands in order on one thread."""
+
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+import jax
+
+from jaxrl.config import HostsConfig
+from jaxrl.parallel.links import Links
+from jaxrl.parallel.process import keep_freed_memory
+
+# Runs a method of every host's worker, named like `decoder.admit`, and returns the leader's result.
+Call = Callable[..., Awaitable[Any]]
+
+
+class Hosts:
+    def __init__(self, make_worker: Callable[[], Any], config: HostsConfig) -> None:
+        self.is_leader = jax.process_index() == 0
+        self._make_worker, self._worker = make_worker, None
+        self._thread = ThreadPoolExecutor(1, "devices")
+        self._links = Links(config)
+
+    @property
+    def stop_signal(self) -> int:
+        """The signal that asked any host to stop, or 0."""
+        return self._links.stop_signal
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return await asyncio.wrap_future(self._thread.submit(self._lead, method, arguments))
+
+    @contextmanager
+    def catching_stop_signals(self) -> Iterator[None]:
+        """The first SIGTERM or Ctrl-C only sets `stop_signal`. A second Ctrl-C ends the process at once."""
+
+        def request_stop(number: int, _: Any) -> None:
+            self._links.stop_signal = number
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+        before = {number: signal.signal(number, request_stop) for number in (signal.SIGTERM, signal.SIGINT)}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _lead(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        self._links.broadcast((method, arguments))
+        return self._execute(method, arguments)
+
+    def _execute(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        with self._links.running_command():
+            self._worker = self._worker or self._make_worker()
+            return attrgetter(method)(self._worker)(*arguments)
+
+    def _follow(self) -> None:
+        with self.catching_stop_signals():
+            for method, arguments in self._links.commands():
+                self._thread.submit(self._execute, method, arguments).result()
+
+
+@contextmanager
+def join(config: HostsConfig, make_worker: Callable[[], Any]) -> Iterator[Hosts]:
+    """The leader gets the body at once. The others get it when the leader has left it."""
+    Links.start_jax(config)
+    if jax.default_backend() == "cpu":
+        keep_freed_memory()
+    hosts = Hosts(make_worker, config)
+    with hosts._links, hosts._thread:
+        if not hosts.is_leader:
+            hosts._follow()
+        yield hosts

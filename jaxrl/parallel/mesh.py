@@ -1,0 +1,84 @@
+"""Builds the device mesh, and refuses one that cannot divide the model."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jax.experimental import mesh_utils
+from jax.sharding import AxisType, Mesh
+
+from jaxrl.config import MeshConfig
+from jaxrl.errors import UserError
+from jaxrl.parallel.sharding import RULES
+
+# From the slowest link to the fastest.
+AXES = ("replica", "data", "expert", "context", "tensor")
+
+# A model's dimensions by name, each with its logical axis and size.
+Dimensions = Mapping[str, tuple[str, int]]
+
+
+def build_mesh(config: MeshConfig, dimensions: Dimensions, devices: Sequence[Any]) -> Mesh:
+    slices = len({device.slice_index for device in devices}) if _has_slices(devices) else 1
+    sizes = mesh_sizes(config, len(devices), slices)
+    if fault := _fault(sizes, dimensions):
+        raise UserError(f"{fault} {_advice(sizes, dimensions)}")
+    shape = [sizes[axis] for axis in AXES]
+    if slices > 1:
+        # Only the replica and data axes may cross the slow network between slices.
+        replicas = math.gcd(slices, sizes["replica"])
+        across = [replicas, slices // replicas, 1, 1, 1]
+        if sizes["data"] % across[1]:
+            raise UserError(f"With {slices} slices, mesh.replica x mesh.data must be a multiple of {slices}.")
+        within = [size // parts for size, parts in zip(shape, across, strict=True)]
+        grid = mesh_utils.create_hybrid_device_mesh(within, across, devices, allow_split_physical_axes=True)
+    else:
+        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+    return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def mesh_sizes(config: MeshConfig, device_count: int, slices: int = 1) -> dict[str, int]:
+    sizes = dataclasses.asdict(config) | {"replica": config.replica or slices}
+    described = ", ".join(f"mesh.{axis}={sizes[axis]}" for axis in AXES)
+    free = [axis for axis in AXES if sizes[axis] == -1]
+    if len(free) > 1 or 0 in sizes.values():
+        raise UserError(f"Mesh sizes must be positive, and at most one may be -1; got {described}.")
+    fixed = math.prod(size for size in sizes.values() if size > 0)
+    if device_count % fixed or (not free and fixed != device_count):
+        raise UserError(f"The mesh ({described}) does not divide the {device_count} device(s) found.")
+    return sizes | {axis: device_count // fixed for axis in free}
+
+
+def _has_slices(devices: Sequence[Any]) -> bool:
+    # GPUs report each host as a slice, but a model is commonly sharded over hosts.
+    return devices[0].platform == "tpu" and hasattr(devices[0], "slice_index")
+
+
+def _fault(sizes: Mapping[str, int], dimensions: Dimensions) -> str | None:
+    for name, (axis, size) in dimensions.items():
+        used = [mesh_axis for mesh_axis in RULES[axis] if sizes[mesh_axis] > 1]
+        parts = math.prod(sizes[mesh_axis] for mesh_axis in used)
+        if size % parts:
+            return f"The model's {name} ({size}) is not divisible by {' x '.join(f'mesh.{a}' for a in used)} ({parts})."
+    return None
+
+
+def _advice(sizes: Mapping[str, int], dimensions: Dimensions) -> str:
+    count = math.prod(sizes.values())
+    divisors = [d for d in range(1, count + 1) if count % d == 0]
+    working = []
+    for replica, expert, context, tensor in itertools.product(divisors, repeat=4):
+        data, remainder = divmod(count, replica * expert * context * tensor)
+        mesh = dict(zip(AXES, (replica, data, expert, context, tensor), strict=True))
+        if not remainder and not _fault(mesh, dimensions):
+            working.append(mesh)
+    working.sort(key=lambda mesh: sum(abs(math.log(mesh[axis] / sizes[axis])) for axis in AXES if axis != "data"))
+    lines = [
+        " ".join(
+            f"--config.mesh.{axis}={mesh[axis]}" for axis in AXES if axis == "data" or max(mesh[axis], sizes[axis]) > 1
+        )
+        for mesh in working[:4]
+    ]
+    return f"Meshes that work on {count} devices, nearest first:\n  " + "\n  ".join(lines)

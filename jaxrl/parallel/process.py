@@ -1,0 +1,23 @@
+"""Settings of the whole process, made before JAX starts."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import jax
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def configure_process() -> None:
+    if not jax.config.jax_compilation_cache_dir:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl" / "xla"
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+
+
+def keep_freed_memory() -> None:
+    """On CPU, every step frees gigabytes. glibc would return them to the system and fault them in again."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_ARENA_MAX, 1)):
+            ctypes.CDLL(None).mallopt(option, value)

@@ -1,0 +1,91 @@
+"""The one table from logical axes to mesh axes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+Axes = Sequence[str | None]
+
+RULES: dict[str, tuple[str, ...]] = {
+    # Activations are [tokens, ...]: rows laid end to end, each split over the context axis.
+    "tokens": ("replica", "data", "expert", "context"),
+    "copies": ("replica",),
+    "embed": ("data", "expert", "context"),
+    "expert_embed": ("data", "context"),
+    "experts": ("expert",),
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocab": ("tensor",),
+    "layers": (),
+}
+# Weights are stored split along these, and gathered a layer at a time for use.
+STORAGE_AXES = ("embed", "expert_embed")
+
+
+def spec(*axes: str | None) -> PartitionSpec:
+    return PartitionSpec(*(RULES[axis] or None if axis else None for axis in axes))
+
+
+def gathered(axes: Axes) -> Axes:
+    return tuple(None if axis in STORAGE_AXES else axis for axis in axes)
+
+
+def row_order(row_length: int, context: int) -> np.ndarray:
+    """Which token of a row lies at each place. Of 2n chunks, context shard i holds chunks i and 2n-1-i.
+
+    Later tokens attend to more keys, so this gives every shard the same causal work.
+    """
+    chunks = np.arange(row_length).reshape(2 * context, -1)
+    return np.stack([chunks[:context], chunks[::-1][:context]], axis=1).reshape(-1)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where and how a model computes. Static under `jit`."""
+
+    mesh: Mesh
+    dtype: Any = jnp.float32
+    platform: str = "cpu"  # picks the kernels
+    interpret: bool = False  # runs a TPU or GPU kernel on the CPU, to test it
+    gather_weights: bool = True  # off, the compiler moves activations instead, which suits decoding
+
+    def shards(self, axis: str) -> int:
+        return math.prod(self.mesh.shape[name] for name in RULES[axis])
+
+    @property
+    def context(self) -> int:
+        return self.mesh.shape["context"]
+
+    @property
+    def rows(self) -> int:
+        """Packed rows in one micro-batch."""
+        return self.shards("tokens") // self.context
+
+    def sharding(self, *axes: str | None, host: bool = False) -> NamedSharding:
+        return NamedSharding(self.mesh, spec(*axes), memory_kind="pinned_host" if host else None)
+
+    def constrain(self, x: jax.Array, *axes: str | None) -> jax.Array:
+        return jax.lax.with_sharding_constraint(x, self.sharding(*axes))
+
+    def fetch(self, weight: jax.Array, axes: Axes) -> jax.Array:
+        """A stored weight, ready to multiply by. It is cast before it is gathered, to move fewer bytes."""
+        weight = weight.astype(self.dtype)
+        return self.constrain(self.constrain(weight, *axes), *gathered(axes)) if self.gather_weights else weight
+
+    def put(self, array: np.ndarray, *axes: str | None) -> jax.Array:
+        """Places an array that every host holds; each device gets only its part."""
+        array = np.asarray(array)
+        return jax.make_array_from_callback(array.shape, self.sharding(*axes), lambda index: array[index])
+
+    def per_device(self, function: Any, in_specs: Any, out_specs: Any) -> Any:
+        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple

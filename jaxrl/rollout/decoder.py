@@ -1,0 +1,180 @@
+"""The device half of the embedded sampler: three programs of fixed shape over one KV cache.
+
+`prefill` encodes packed prompts into a staging area, `admit` copies a staged prompt into each slot that needs
+it, and `decode` extends all slots by a burst of tokens. What each slot holds is known only to the host half.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxrl.kernels.cache import CACHE_AXES, LayerCache, cache_length
+from jaxrl.models.transformer import Params, Rows, Transformer
+from jaxrl.parallel.sharding import gathered, spec
+from jaxrl.rollout.choice import choose_tokens
+
+BURST = 32  # most tokens decoded between two looks from the host
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    slots: int
+    longest_prompt: int
+    longest_response: int
+    prefill_row: int
+    rows: int
+    context: int
+    vocab: int
+    stop_tokens: tuple[int, ...]
+    record_routes: bool = False
+    shard_weights: bool = False
+
+
+class Slots(NamedTuple):
+    """One entry for each slot."""
+
+    token: Any  # the next input
+    position: Any
+    remaining: Any  # tokens that it may still generate; 0 for an idle slot
+    seed: Any  # two uint32
+    temperature: Any
+    top_k: Any
+    top_p: Any
+
+
+class Burst(NamedTuple):
+    """[BURST, slots]; each slot's first `counts` entries are real."""
+
+    tokens: Any
+    logprobs: Any
+    routes: Any
+    counts: Any
+
+
+class Decoder:
+    def __init__(self, model: Transformer, decoder_spec: DecoderSpec) -> None:
+        self.model, self.spec = model, decoder_spec
+        layout = model.layout
+        everywhere, cached = layout.sharding(), layout.sharding(*CACHE_AXES)
+        staged = layout.sharding("layers", "tokens", "heads", None)
+        self._unstack = jax.jit(partial(_decoding_weights, model, decoder_spec))
+        self._empty_cache = jax.jit(partial(_empty_cache, model, decoder_spec), out_shardings=cached)
+        self._prefill = jax.jit(partial(_prefill, model, decoder_spec), out_shardings=(staged, everywhere))
+        self._admit = jax.jit(partial(_admit, model), donate_argnums=0, out_shardings=cached)
+        self._decode = jax.jit(
+            partial(_decode, model, decoder_spec), donate_argnums=1, out_shardings=(cached, everywhere)
+        )
+        self.release()
+
+    def release(self) -> None:
+        """Frees the devices' memory for training."""
+        self._params = self._weights = self._cache = self._staged = None
+
+    def take(self, params: Params) -> None:
+        self.release()
+        self._params, self._weights, self._cache = params, self._unstack(params), self._empty_cache()
+
+    def prefill(self, rows: Rows) -> np.ndarray | None:
+        """Returns the prompts' routes, if they are recorded."""
+        self._staged = None
+        self._staged, routes = self._prefill(self._params, self._put(rows))
+        return jax.device_get(routes)
+
+    def admit(self, sources: np.ndarray) -> None:
+        """`sources` [slots, longest_prompt] gives the staged token to copy to each place; -1 leaves a place alone."""
+        self._cache = self._admit(self._cache, self._staged, self._put(sources))
+
+    def decode(self, slots: Slots, pause_at: int) -> Burst:
+        """Decodes until only `pause_at` slots are still running, or the burst is full."""
+        pause = self.model.layout.put(np.asarray(pause_at, np.int32))
+        self._cache, burst = self._decode(self._weights, self._cache, self._put(slots), pause)
+        return jax.device_get(burst)
+
+    def _put(self, tree: Any) -> Any:
+        return jax.tree.map(lambda x: self.model.layout.put(x, "tokens"), tree)
+
+
+def _decoding_weights(model: Transformer, decoder_spec: DecoderSpec, params: Params) -> Params:
+    """One array for each layer, in the compute type, and whole on each data shard unless asked otherwise."""
+    layout, out = model.layout, {}
+    for name, value in params.items():
+        axes = model.weights[name].axes
+        value = jax.device_put(value, jax.memory.Space.Device)
+        value = layout.constrain(value if name.endswith("norm.weight") else value.astype(layout.dtype), *axes)
+        axes = axes if decoder_spec.shard_weights else gathered(axes)
+        stacked = axes[0] == "layers"
+        out[name] = (
+            [layout.constrain(layer, *axes[1:]) for layer in value] if stacked else layout.constrain(value, *axes)
+        )
+    return out
+
+
+def _empty_cache(model: Transformer, decoder_spec: DecoderSpec) -> list[LayerCache]:
+    arch, layout = model.arch, model.layout
+    length = cache_length(decoder_spec.longest_prompt + decoder_spec.longest_response, layout)
+    empty = jnp.zeros((decoder_spec.slots, arch.kv_heads, length, arch.head_dim), layout.dtype)
+    return [(empty, empty)] * arch.layers
+
+
+def _prefill(model: Transformer, decoder_spec: DecoderSpec, params: Params, rows: Rows) -> tuple[LayerCache, Any]:
+    staged, routes = model.prefill(params, rows)
+    return staged, routes.swapaxes(0, 1).astype(
+        jnp.int16
+    ) if routes is not None and decoder_spec.record_routes else None
+
+
+def _admit(model: Transformer, cache: list[LayerCache], staged: LayerCache, sources: jax.Array) -> list[LayerCache]:
+    def local(old: jax.Array, staged: jax.Array, sources: jax.Array) -> jax.Array:
+        new = staged[jnp.maximum(sources, 0)[:, None], jnp.arange(old.shape[1])[:, None]]
+        new = jnp.where(sources[:, None, :, None] >= 0, new, old[:, :, : sources.shape[1]])
+        return lax.dynamic_update_slice(old, new, (0, 0, 0, 0))
+
+    copy = model.layout.per_device(local, (spec(*CACHE_AXES), spec(None, "heads"), spec("tokens")), spec(*CACHE_AXES))
+    return [(copy(k, staged[0][i], sources), copy(v, staged[1][i], sources)) for i, (k, v) in enumerate(cache)]
+
+
+def _decode(
+    model: Transformer,
+    decoder_spec: DecoderSpec,
+    weights: Params,
+    cache: list[LayerCache],
+    slots: Slots,
+    pause_at: jax.Array,
+) -> tuple[list[LayerCache], Burst]:
+    choose = model.layout.per_device(_choose, spec("tokens"), spec("tokens"))
+
+    def unfinished(state: Any) -> jax.Array:
+        turn, slots, _, _ = state
+        return (turn < BURST) & ((slots.remaining > 0).sum() > pause_at)
+
+    def one_token(state: Any) -> Any:
+        turn, slots, cache, burst = state
+        running = slots.remaining > 0
+        logits, cache, routes = model.decode(weights, cache, slots.token, jnp.where(running, slots.position, 0))
+        tokens, logprobs = choose(logits, slots)
+        stopped = jnp.isin(tokens, jnp.asarray(decoder_spec.stop_tokens, jnp.int32))
+        remaining = jnp.where(running & ~stopped, slots.remaining - 1, 0)
+        burst = Burst(
+            burst.tokens.at[turn].set(tokens),
+            burst.logprobs.at[turn].set(logprobs),
+            None
+            if burst.routes is None or routes is None
+            else burst.routes.at[turn].set(routes.swapaxes(0, 1).astype(jnp.int16)),
+            burst.counts + running,
+        )
+        return turn + 1, slots._replace(token=tokens, position=slots.position + 1, remaining=remaining), cache, burst
+
+    shape = (BURST, decoder_spec.slots)
+    routes = jnp.zeros((*shape, model.arch.layers, model.arch.top_k), jnp.int16) if decoder_spec.record_routes else None
+    burst = Burst(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32), routes, jnp.zeros(shape[1], jnp.int32))
+    return lax.while_loop(unfinished, one_token, (0, slots, cache, burst))[2:]
+
+
+def _choose(logits: jax.Array, slots: Slots) -> tuple[jax.Array, jax.Array]:
+    keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(slots.seed, impl="threefry2x32"), slots.position)
+    return choose_tokens(logits, keys, slots.temperature, slots.top_k, slots.top_p)

@@ -1,0 +1,32 @@
+"""The order in which problems are drawn. Draw n always names the same problem."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Every draw below `cursor` has been trained on or logged as dropped, except those in `unused`."""
+
+    cursor: int = 0
+    unused: tuple[int, ...] = ()
+
+    def take(self, count: int) -> tuple[list[int], "Draws"]:
+        again = self.unused[:count]
+        cursor = self.cursor + count - len(again)
+        return [*again, *range(self.cursor, cursor)], Draws(cursor, self.unused[count:])
+
+    def give_back(self, draws: list[int]) -> "Draws":
+        return Draws(self.cursor, tuple(sorted((*self.unused, *draws))))
+
+
+def problem_of(draw: int, problems: int, seed: int, shuffle: bool) -> int:
+    epoch, place = divmod(draw, problems)
+    return int(_epoch_order(seed, epoch, problems)[place]) if shuffle else place
+
+
+@functools.lru_cache(maxsize=2)
+def _epoch_order(seed: int, epoch: int, problems: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(problems)

@@ -1,0 +1,86 @@
+"""What passes between samplers, episodes and the trainer. Token ids travel the whole way."""
+
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from jaxrl.data.types import Problem, Score
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """A prompt and its continuation."""
+
+    prompt: np.ndarray
+    response: np.ndarray  # with the stop token, if there was one
+    logprobs: np.ndarray  # the sampler's: after temperature, before top-p and top-k
+    loss_mask: np.ndarray  # which response tokens are trained on
+    versions: np.ndarray  # the step whose weights sampled each response token
+    finish_reason: str  # "stop" or "length"
+    routes: np.ndarray | None = None  # [prompt + response - 1, layers, top_k]
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One attempt at a problem. It gets one reward, however many sequences it holds."""
+
+    sequences: tuple[Sequence, ...]
+
+    @property
+    def length(self) -> int:
+        return sum(len(sequence.response) for sequence in self.sequences)
+
+    @property
+    def truncated(self) -> bool:
+        return self.sequences[-1].finish_reason == "length"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """A trajectory after its reward. `score` is None, and `error` says why, if the reward failed."""
+
+    trajectory: Trajectory
+    text: str
+    score: Score | None
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Group:
+    draw: int
+    problem: Problem
+    attempts: tuple[Attempt, ...]
+
+    @property
+    def scores(self) -> list[Score]:
+        return [attempt.score for attempt in self.attempts if attempt.score is not None]
+
+    @property
+    def failed(self) -> bool:
+        return len(self.scores) < len(self.attempts)
+
+
+class Sampler(Protocol):
+    async def publish(self, version: int) -> None:
+        """Later requests are served by the trainer's present weights."""
+
+    async def generate(self, prompt: np.ndarray, sampling: Sampling, key: tuple[int, ...]) -> Sequence:
+        """Continues `prompt`. `key` names the request: it orders admission and seeds the sampling."""
+
+    def start(self, episode: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """Runs an episode that will call `generate`."""
+
+
+Episode = Callable[[Sampler, Problem, Sampling, tuple[int, ...]], Coroutine[Any, Any, Trajectory]]

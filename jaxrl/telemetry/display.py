@@ -1,0 +1,88 @@
+"""What the user watches: a progress bar, or a line for each step in a log file, and wandb when asked for."""
+
+import logging
+import secrets
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from jaxrl.config import Config
+from jaxrl.errors import UserError
+
+log = logging.getLogger("jaxrl")
+
+_COLUMNS = ["prompt", "response", "answer", "reward", "correct", "finish_reason"]
+
+
+class Display(ExitStack):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self._config = config
+        self._bar: Any = None
+        self._wandb: Any = None
+        self._table: dict[str, Any] = {}
+
+    def start_wandb(self, settings: dict[str, Any], run_id: str | None) -> str | None:
+        """Returns the run's id, which the next resume passes back."""
+        config = self._config.wandb
+        if not config.project:
+            return run_id
+        import wandb
+
+        run_id = run_id or secrets.token_hex(6)
+        try:
+            self._wandb = wandb.init(
+                project=config.project,
+                entity=config.entity or None,
+                group=config.group or None,
+                tags=config.tags,
+                name=self._config.run_dir.rstrip("/").rpartition("/")[2],
+                id=run_id,
+                resume="allow",
+            )
+        except wandb.Error as error:
+            raise UserError(
+                f"wandb did not start ({error}). Log in, set WANDB_MODE=offline, or clear wandb.project."
+            ) from error
+        self.callback(self._wandb.finish)
+        self._wandb.config.update(settings, allow_val_change=True)
+        # wandb's own step cannot go back, as ours does when a run resumes from an earlier checkpoint.
+        self._wandb.define_metric("*", step_metric="step")
+        return run_id
+
+    def show_responses(self, step: int, records: Sequence[dict[str, Any]]) -> None:
+        config = self._config.wandb
+        if self._wandb and config.samples and step % config.samples_every == 0:
+            import wandb
+
+            spread = records[:: max(1, len(records) // config.samples)][: config.samples]
+            self._table = {"responses": wandb.Table(_COLUMNS, [[record.get(c) for c in _COLUMNS] for record in spread])}
+
+    def show(self, line: dict[str, Any]) -> None:
+        if self._wandb:
+            self._wandb.log({key: value for key, value in line.items() if value is not None} | self._table)
+            self._table = {}
+        if "loss" in line:
+            self._advance(line)
+        if "eval/accuracy" in line:
+            passes = "".join(f", {k[5:]} {v:.1%}" for k, v in line.items() if "pass@" in k and k != "eval/pass@1")
+            log.info("Evaluation at step %d: accuracy %.1f%%%s", line["step"], 100 * line["eval/accuracy"], passes)
+
+    def _advance(self, line: dict[str, Any]) -> None:
+        status = (
+            f"reward {line['reward/mean']:.3f}, {line['time/tokens_per_second']:,.0f} tokens/s, "
+            f"sample {line['time/sample']:.1f}s, train {line['time/train']:.1f}s"
+        )
+        if self._bar is None:
+            bar = tqdm(total=self._config.steps, initial=line["step"], unit="step", disable=None, dynamic_ncols=True)
+            self._bar = self.enter_context(bar)
+            if not bar.disable:
+                self.enter_context(logging_redirect_tqdm([log]))
+        if self._bar.disable:
+            log.info("Step %d/%d: %s", line["step"], self._config.steps, status)
+        else:
+            self._bar.set_postfix_str(status)
+            self._bar.update(line["step"] - self._bar.n)

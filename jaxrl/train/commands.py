@@ -1,0 +1,97 @@
+"""`jaxrl train` and `jaxrl eval`: from a config to a running loop."""
+
+import asyncio
+import json
+import logging
+from contextlib import ExitStack
+
+from jaxrl.config import Config
+from jaxrl.errors import UserError
+from jaxrl.parallel.hosts import Hosts, join
+from jaxrl.parallel.process import configure_process
+from jaxrl.telemetry.display import Display
+from jaxrl.train import checkpoints, resume, shapes
+from jaxrl.train.loop import Loop
+from jaxrl.train.run_folder import RunFolder, json_lines
+from jaxrl.train.setup import Setup
+from jaxrl.train.summaries import response_records
+from jaxrl.train.worker import Worker
+
+log = logging.getLogger("jaxrl")
+
+
+def train(config: Config) -> None:
+    configure_process()
+    with join(config.hosts, lambda: Worker(config)) as hosts, ExitStack() as cleanup:
+        if hosts.is_leader:
+            asyncio.run(_train(config, hosts, cleanup))
+
+
+def evaluate(config: Config, step: int | None = None, out: str | None = None) -> None:
+    """Prints the metrics of a checkpoint in `run_dir`, or of the untrained model if there is none."""
+    if not config.data.eval:
+        raise UserError("data.eval is empty, so there is nothing to evaluate on.")
+    configure_process()
+    with join(config.hosts, lambda: Worker(config)) as hosts, ExitStack() as cleanup:
+        if hosts.is_leader:
+            asyncio.run(_evaluate(config, hosts, cleanup, step, out))
+
+
+async def _train(config: Config, hosts: Hosts, cleanup: ExitStack) -> None:
+    folder = RunFolder(config.run_dir)
+    setup = Setup(config, hosts.call, cleanup, training=True)
+    packing = shapes.packing_spec(config, setup.model, setup.problems.longest_prompt)
+    folder.lock()
+    cleanup.callback(folder.unlock)
+
+    start, progress = None, resume.Progress()
+    if folder.description:
+        resume.check_model(folder.description, setup.description, f"run_dir {folder.path}")
+    if checkpoints.saved_steps(folder.path):
+        start = checkpoints.find(config.run_dir)
+        record = checkpoints.read_record(start)
+        resume.check_resume(record, setup.description, folder.path)
+        progress = resume.Progress.of(record)
+        if progress.step > config.steps:
+            raise UserError(f"steps is {config.steps}, but {folder.path} has already trained {progress.step}.")
+        log.info("Resuming %s after step %d of %d.", folder.path, progress.step, config.steps)
+    elif config.model.init_from:
+        start = checkpoints.find(config.model.init_from)
+        resume.check_weights(checkpoints.read_record(start), setup.description, start)
+        log.info("Starting from the weights of %s.", start)
+    setup.announce()
+
+    display = cleanup.enter_context(Display(config))
+    wandb_id = display.start_wandb(setup.description["settings"], (folder.description or {}).get("wandb_id"))
+    folder.describe(setup.description | {"wandb_id": wandb_id}, setup.source.folder)
+    await hosts.call("load_for_training", setup.decoder, packing.capacity, start, progress.step > 0)
+    # With no checkpoint, even the first evaluation may have had other settings.
+    logged = folder.roll_back(progress.step or -1)
+    with hosts.catching_stop_signals():
+        await Loop(setup, packing, hosts, folder, display, progress).run(logged=logged)
+    log.info("Finished %d steps in %s.", config.steps, folder.path)
+
+
+async def _evaluate(config: Config, hosts: Hosts, cleanup: ExitStack, step: int | None, out: str | None) -> None:
+    folder = RunFolder(config.run_dir)
+    start = None
+    if step or (step is None and checkpoints.saved_steps(folder.path)):
+        start = checkpoints.find(config.run_dir, step)
+    step = int(start.name) if start else 0
+    if not start and config.model.init_from:
+        start = checkpoints.find(config.model.init_from)
+    setup = Setup(config, hosts.call, cleanup, training=False)
+    assert setup.evaluator
+    if start:
+        resume.check_weights(checkpoints.read_record(start), setup.description, start)
+    responses = checkpoints.absolute(out) if out else folder.path / f"eval_step_{step:06d}.jsonl"
+    responses.parent.mkdir(parents=True, exist_ok=True)
+    setup.announce()
+    log.info("Evaluating %s.", start or f"the untrained {config.model.path}")
+
+    await hosts.call("load_for_sampling", setup.decoder, start)
+    await setup.sampler.publish(step)
+    metrics, groups = await setup.evaluator.run()
+    print(json.dumps({"step": step, **metrics}))
+    responses.write_bytes(json_lines(response_records(groups, setup.tokenizer, step=step)))
+    log.info("Responses are in %s.", responses)

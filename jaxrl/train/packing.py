@@ -1,0 +1,159 @@
+"""Packs trajectories into rows of fixed length, each prompt once before the responses that share it.
+
+A response starts with its prompt's last token, so that every target lies in the response's own span.
+"""
+
+from collections.abc import Sequence as Many
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl.models.transformer import Rows
+from jaxrl.parallel.sharding import round_up, row_order
+from jaxrl.rollout.types import Sequence, Trajectory
+
+
+class MicroBatch(NamedTuple):
+    """One entry for each token."""
+
+    rows: Rows
+    targets: Any
+    loss_mask: Any
+    real: Any  # not padding
+    trajectory: Any
+    sampler_logprobs: Any
+    old_logprobs: Any = None
+    reference_logprobs: Any = None
+
+
+class Batch(NamedTuple):
+    """The input of one optimiser update."""
+
+    micro: MicroBatch  # stacked on a first axis
+    count: Any  # micro-batches in use
+    advantages: Any  # of each trajectory
+    lengths: Any  # loss tokens of each trajectory, packed or skipped
+    learning_rate: Any = np.float32(0)
+    on_policy: Any = np.True_  # the weights have not moved, so the old log-probabilities are the current ones
+
+
+@dataclass(frozen=True)
+class PackingSpec:
+    row_length: int
+    rows: int  # in a micro-batch
+    context: int
+    trajectories: int  # most in a batch
+    longest_sequence: int  # prompt and response
+    vocab: int
+    share_prompts: bool = True
+    skip_zero_advantage: bool = True
+    replay: tuple[int, int, int] | None = None  # layers, top_k and experts, when routes are replayed
+
+    @property
+    def capacity(self) -> int:
+        """Micro-batches enough for any batch: a row is added only when no row has room for a whole sequence."""
+        per_row = self.row_length // (self.longest_sequence - 1)
+        return -(-self.trajectories // (per_row * self.rows))
+
+
+# Sequences with the same prompt, each with the number of its trajectory.
+_Family = list[tuple[int, Sequence]]
+
+
+def pack(trajectories: Many[Trajectory], advantages: Any, spec: PackingSpec, trained: Any = None) -> Batch:
+    """Trajectories that `trained` marks false leave the loss and its divisor. Those with no advantage leave only the rows."""
+    lengths, padded_advantages = np.zeros(spec.trajectories, np.int32), np.zeros(spec.trajectories, np.float32)
+    padded_advantages[: len(trajectories)] = advantages
+    families: dict[Any, _Family] = {}
+    for i, trajectory in enumerate(trajectories):
+        if trained is not None and not trained[i]:
+            continue
+        lengths[i] = sum(sequence.loss_mask.sum() for sequence in trajectory.sequences)
+        if padded_advantages[i] or not spec.skip_zero_advantage:
+            for sequence in trajectory.sequences:
+                families.setdefault(_prompt_identity(sequence, spec) or len(families), []).append((i, sequence))
+    rows = _assign_rows(list(families.values()), spec)
+    return Batch(_lay_out(rows, spec), np.int32(len(rows) // spec.rows), padded_advantages, lengths)
+
+
+def _prompt_identity(sequence: Sequence, spec: PackingSpec) -> tuple[bytes, bytes] | None:
+    routes = b""
+    if spec.replay:
+        if sequence.routes is None or len(sequence.routes) != len(sequence.prompt) + len(sequence.response) - 1:
+            raise ValueError("Routing replay needs the routes of every prompt and response token but the last.")
+        routes = sequence.routes[: len(sequence.prompt) - 1].tobytes()
+    return (sequence.prompt.tobytes(), routes) if spec.share_prompts else None
+
+
+def _size(family: _Family) -> int:
+    return len(family[0][1].prompt) - 1 + sum(len(sequence.response) for _, sequence in family)
+
+
+def _assign_rows(families: list[_Family], spec: PackingSpec) -> list[list[_Family]]:
+    """Best fit, largest first. A family that fits nowhere whole is split, and repeats its prompt."""
+    least = round_up(-(-sum(map(_size, families)) // spec.row_length), spec.rows)
+    rows: list[list[_Family]] = [[] for _ in range(least)]
+    room = np.full(least, spec.row_length)
+    for family in sorted(families, key=_size, reverse=True):
+        left = sorted(family, key=lambda member: -len(member[1].response))
+        while left:
+            if room.max() < _size(left[:1]):
+                if _size(left[:1]) > spec.row_length:
+                    raise ValueError(
+                        f"A sequence of {_size(left[:1])} tokens is longer than a row of {spec.row_length}."
+                    )
+                rows += [[] for _ in range(spec.rows)]
+                room = np.append(room, [spec.row_length] * spec.rows)
+            fits = room >= _size(left)
+            row = np.where(fits, room, np.inf).argmin() if fits.any() else room.argmax()
+            room[row] -= len(left[0][1].prompt) - 1
+            placed: _Family = []
+            later: _Family = []
+            for member in left:
+                length = len(member[1].response)
+                (placed if length <= room[row] else later).append(member)
+                room[row] -= length if length <= room[row] else 0
+            rows[row].append(placed)
+            left = later
+    return rows
+
+
+def _lay_out(rows: list[list[_Family]], spec: PackingSpec) -> MicroBatch:
+    shape = (len(rows), spec.row_length)
+    tokens, positions, visible_until, _ = Rows.padding(shape, spec.vocab)
+    targets, trajectory, logprobs = np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.zeros(shape, np.float32)
+    loss_mask, real = np.zeros(shape, bool), np.zeros(shape, bool)
+    routes = None
+    if spec.replay:
+        layers, top_k, experts = spec.replay
+        in_rotation = (np.arange(spec.row_length * top_k) % experts).astype(np.int16).reshape(-1, 1, top_k)
+        routes = np.tile(in_rotation, (len(rows), 1, layers, 1))
+
+    def write(row: int, start: int, sequence: Sequence, first: int, last: int, reach: int) -> slice:
+        span = slice(start, start + last - first)
+        tokens[row, span] = np.concatenate([sequence.prompt, sequence.response])[first:last]
+        positions[row, span], visible_until[row, span], real[row, span] = np.arange(first, last), reach - 1, True
+        if routes is not None and sequence.routes is not None:
+            routes[row, span] = sequence.routes[first:last]
+        return span
+
+    for row, families in enumerate(rows):
+        end = 0
+        for family in families:
+            shared = len(family[0][1].prompt) - 1
+            end = write(row, end, family[0][1], 0, shared, end + _size(family)).stop
+            for i, sequence in family:
+                length = len(sequence.response)
+                span = write(row, end, sequence, shared, shared + length, end + length)
+                targets[row, span], loss_mask[row, span] = sequence.response, sequence.loss_mask
+                trajectory[row, span], logprobs[row, span], end = i, sequence.logprobs, span.stop
+
+    def stack(x: Any) -> Any:
+        if x is None:
+            return None
+        x = x if spec.context == 1 else x[:, row_order(spec.row_length, spec.context)]
+        return x.reshape(len(rows) // spec.rows, spec.rows * spec.row_length, *x.shape[2:])
+
+    inputs = Rows(*map(stack, (tokens, positions, visible_until, routes)))
+    return MicroBatch(inputs, *map(stack, (targets, loss_mask, real, trajectory, logprobs)))

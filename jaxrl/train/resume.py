@@ -1,0 +1,76 @@
+"""What a checkpoint records about its run, and which changes a resumed run accepts."""
+
+import json
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxrl.config import Config, settings
+from jaxrl.errors import UserError
+from jaxrl.rollout.draws import Draws
+
+log = logging.getLogger("jaxrl")
+
+# A checkpoint's weights, or its place in the data, would mean something else under other values of these.
+_ADAPTERS = ("model.lora_rank", "model.lora_alpha")
+_FIXED = ("seed", "data.shuffle", "model.init_from", *_ADAPTERS)
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    draws: Draws = field(default_factory=Draws)
+    # The step's line of metrics.jsonl. It is saved before evaluation, so that a resume can finish it.
+    metrics: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(record: dict[str, Any]) -> "Progress":
+        saved = record["progress"]
+        return Progress(
+            saved["step"], Draws(saved["draws"]["cursor"], tuple(saved["draws"]["unused"])), saved["metrics"]
+        )
+
+
+def describe_run(config: Config, model: str, data: str) -> dict[str, Any]:
+    """The settings by dotted key, and fingerprints that know the model and the data wherever they lie."""
+    flat = json.loads(json.dumps({key: value for key, _, value in settings(config)}, default=str))
+    return {"settings": flat, "model_fingerprint": model, "data_fingerprint": data}
+
+
+def check_model(old: dict[str, Any], new: dict[str, Any], where: Any) -> None:
+    if old["model_fingerprint"] != new["model_fingerprint"]:
+        raise UserError(
+            f"{where} belongs to another model: it has model.path={old['settings']['model.path']!r}, "
+            f"whose weights differ from those of {new['settings']['model.path']!r}."
+        )
+
+
+def check_weights(old: dict[str, Any], new: dict[str, Any], where: Any) -> None:
+    """Refuses a checkpoint whose weights do not fit these settings."""
+    check_model(old, new, where)
+    if wrong := [change for key, change in _changes(old, new).items() if key in _ADAPTERS]:
+        raise UserError(f"{where} has other adapters ({'; '.join(wrong)}).")
+
+
+def check_resume(old: dict[str, Any], new: dict[str, Any], where: Any) -> None:
+    """Prints the settings that changed, and refuses those that cannot."""
+    check_model(old, new, where)
+    changes = _changes(old, new)
+    refused = [change for key, change in changes.items() if key in _FIXED]
+    if old["data_fingerprint"] != new["data_fingerprint"]:
+        causes = [change for key, change in changes.items() if key.startswith("data.") and key != "data.eval"]
+        refused += causes or [f"the contents of data.train ({new['settings']['data.train']})"]
+    if refused:
+        raise UserError(
+            f"Cannot resume {where}, because this changed: {'; '.join(dict.fromkeys(refused))}. Choose a new run_dir; "
+            "model.init_from starts it from this run's weights."
+        )
+    for change in changes.values():
+        log.info("Changed since the checkpoint: %s", change)
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
+    before, after = old["settings"], new["settings"]
+    return {
+        key: f"{key} {before[key]!r} -> {value!r}" for key, value in after.items() if before.get(key, value) != value
+    }

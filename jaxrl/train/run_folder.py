@@ -1,0 +1,109 @@
+"""The files of a run: who may write them, and how they roll back. See docs/runs.md."""
+
+import fcntl
+import fnmatch
+import json
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from jaxrl.errors import UserError
+from jaxrl.models.source import SMALL_FILES
+from jaxrl.train.checkpoints import absolute
+
+FORMAT = 1
+_LOCK = ".lock"
+_BY_STEP = ("trajectories", "evaluations")
+
+
+class RunFolder:
+    def __init__(self, path: str) -> None:
+        """Checks that `path` is new or a run, and changes nothing."""
+        self.path, self._local = absolute(path), "://" not in path
+        self._metrics = self.path / "metrics.jsonl"
+        self._lock: int | None = None
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"run_dir {self.path} is a file.")
+        names = {entry.name for entry in self.path.iterdir()} if self.path.exists() else set()
+        self.description = self._read_description() if "config.json" in names else None
+        if self.description is None and names & {"config.json", "metrics.jsonl", "checkpoints", "model", *_BY_STEP}:
+            raise UserError(f"run_dir {self.path} holds files that are not a jaxrl run's. Choose another folder.")
+
+    def lock(self) -> None:
+        """The system releases the lock when its holder dies, so a dead run never blocks a resume."""
+        if not self._local:
+            return
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.path / _LOCK, os.O_CREAT | os.O_RDWR, 0o666)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.unlock()
+            raise UserError(
+                f"run_dir {self.path} is in use by a running job. Stop that, or choose another folder."
+            ) from None
+        except OSError as error:
+            raise UserError(f"Cannot write to run_dir {self.path}: {error.strerror}.") from error
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def describe(self, description: dict[str, Any], model_folder: Path) -> None:
+        """Keeps the settings, and the model's config and tokenizer so that an export needs nothing else."""
+        self.description = {"jaxrl_format": FORMAT, **description}
+        self._replace(self.path / "config.json", json.dumps(self.description, indent=2).encode() + b"\n")
+        for file in model_folder.iterdir():
+            if file.is_file() and any(fnmatch.fnmatch(file.name, pattern) for pattern in SMALL_FILES):
+                self._replace(self.path / "model" / file.name, file.read_bytes())
+
+    def roll_back(self, step: int) -> bool:
+        """Forgets what was logged after `step`. Returns whether that step's own line had been written."""
+        text = self._metrics.read_text() if self._metrics.exists() else ""
+        whole = [line for line in text.splitlines(keepends=True) if line.endswith("\n")]
+        kept = [line for line in whole if json.loads(line)["step"] <= step]
+        self._replace(self._metrics, "".join(kept).encode())
+        for name in _BY_STEP:
+            for file in (self.path / name).glob("step_*.jsonl") if (self.path / name).exists() else ():
+                if int(file.stem.removeprefix("step_")) > step:
+                    file.unlink()
+        return bool(kept) and json.loads(kept[-1])["step"] == step
+
+    def append_metrics(self, line: dict[str, Any]) -> None:
+        finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()}
+        text = json.dumps(finite) + "\n"
+        if self._local:
+            with self._metrics.open("a") as file:
+                file.write(text)
+        else:  # objects cannot be appended to
+            self._metrics.write_text(self._metrics.read_text() + text)
+
+    def write_responses(self, kind: str, step: int, records: Iterable[dict[str, Any]]) -> None:
+        self._replace(self.path / kind / f"step_{step:06d}.jsonl", json_lines(records))
+
+    def _read_description(self) -> dict[str, Any] | None:
+        try:
+            description = json.loads((self.path / "config.json").read_bytes())
+            version = description["jaxrl_format"]
+        except (ValueError, KeyError, TypeError):
+            return None
+        if version > FORMAT:
+            raise UserError(f"{self.path} has format {version}; this jaxrl reads up to {FORMAT}. Upgrade jaxrl.")
+        return description
+
+    def _replace(self, file: epath.Path, content: bytes) -> None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        # An upload is atomic as it is.
+        partial = file.parent / f".{file.name}.partial" if self._local else file
+        partial.write_bytes(content)
+        if self._local:
+            partial.replace(file)
+
+
+def json_lines(records: Iterable[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
