@@ -199,7 +199,7 @@ def validate(config: Config) -> None:
         _check_type(key, spec.type, value)
         if isinstance(value, int | float):
             _check_range(key, value, spec.metadata)
-    rollout, algorithm = config.rollout, config.algorithm
+    rollout, algorithm, hosts = config.rollout, config.algorithm, config.hosts
     conflicts = [
         (not config.run_dir, "run_dir is empty."),
         (not config.data.train, "data.train is empty: name a file, a hub data set or `arithmetic`."),
@@ -217,6 +217,11 @@ def validate(config: Config) -> None:
             f"algorithm.mini_batches ({algorithm.mini_batches}) is more than rollout.prompts_per_step "
             f"({rollout.prompts_per_step}); a mini-batch holds whole groups.",
         ),
+        (
+            hosts.coordinator not in ("", "auto") and not (hosts.index is not None and hosts.index < (hosts.count or 0)),
+            "An explicit hosts.coordinator needs hosts.count, and hosts.index below it.",
+        ),
+        (not hosts.coordinator and (hosts.count or 1) > 1, "hosts.count needs hosts.coordinator."),
         (bool(config.eval.reward_args) and not config.eval.reward, "eval.reward_args needs eval.reward."),
     ]
     for conflict, message in conflicts:

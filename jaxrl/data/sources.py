@@ -35,7 +35,7 @@ def _rows(source: str, split: str, known: Collection[str]) -> Rows:
         raise UserError("The name of the data file is empty.")
     if source == "arithmetic":
         yield from ((f"arithmetic, row {index}", row) for index, row in enumerate(arithmetic_rows(split)))
-    elif named["hub"] or (os.path.isdir(named["path"]) and not os.path.isfile(source)):
+    elif named["hub"] or is_hub_name(named["path"]) or (os.path.isdir(named["path"]) and not os.path.isfile(source)):
         with _reading(source), _quiet_datasets() as datasets:
             table = _load_data_set(datasets, named["path"], named["subset"], named["split"] or split)
         yield from _table_rows(table, source)
@@ -44,12 +44,17 @@ def _rows(source: str, split: str, known: Collection[str]) -> Rows:
             fs, pattern = fsspec.url_to_fs(source)
             paths = [pattern] if fs.isfile(pattern) else sorted(filter(fs.isfile, fs.glob(pattern)))
         if not paths:
-            hint = f" For a hub data set, write hf:{source}." if re.fullmatch(r"[\w-]+/[\w:@-]+", source) else ""
-            raise UserError(f"No file matches {source}.{hint}")
+            raise UserError(f"No file matches {source}.")
         for path in paths:
             name = source if path == pattern else path
             with _reading(name):
                 yield from _file_rows(fs, path, name, known)
+
+
+def is_hub_name(path: str) -> bool:
+    """`owner/name`, unless it could be a mistyped local path: one in a folder that exists, or with a file's ending."""
+    file_like = re.search(r"\.(jsonl?|ndjson|parquet|[ct]sv|txt|gz)$", path, re.IGNORECASE)
+    return bool(re.fullmatch(r"[\w-]+/[\w.-]+", path)) and not file_like and not os.path.exists(path.partition("/")[0])
 
 
 def _file_rows(fs: Any, path: str, name: str, known: Collection[str]) -> Rows:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxrl.parallel.sharding import RULES, Layout, round_up, spec
+from jaxrl.parallel.sharding import Layout, round_up, spec
 
 _TOKENS_PER_TILE = {"cpu": 128, "gpu": 2048, "tpu": 1024}
 _VOCAB_PIECES = 16
@@ -40,6 +40,7 @@ class _Tiles:
 
     def __init__(self, needed: jax.Array, table: jax.Array, temperature: float, layout: Layout) -> None:
         self.table, self.temperature, self.dtype = table, temperature, layout.dtype
+        self.split_over = layout.mesh_axes("embed")
         self.height = min(_TOKENS_PER_TILE[layout.platform], len(needed))
         self.count = (needed.sum() + self.height - 1) // self.height
         self.pieces = math.gcd(len(table), _VOCAB_PIECES)
@@ -56,7 +57,7 @@ class _Tiles:
 
     def weights(self, piece: jax.Array) -> jax.Array:
         shard = lax.dynamic_slice_in_dim(self.table, piece * self.width, self.width).astype(self.dtype)
-        return lax.all_gather(shard, RULES["embed"], axis=1, tiled=True)
+        return lax.all_gather(shard, self.split_over, axis=1, tiled=True) if self.split_over else shard
 
     def logits(self, hidden: jax.Array, weights: jax.Array) -> jax.Array:
         return jnp.einsum("td,vd->tv", hidden, weights, preferred_element_type=jnp.float32) / self.temperature
@@ -123,11 +124,13 @@ def _backward(temperature: float, layout: Layout, saved: Any, cotangents: Pair) 
             d_hidden, d_weights = lax.fori_loop(
                 0, tiles.count, one_tile, (d_hidden, jnp.zeros(weights.shape, jnp.float32))
             )
-            return d_hidden, lax.psum_scatter(d_weights, RULES["embed"], scatter_dimension=1, tiled=True)
+            if tiles.split_over:
+                d_weights = lax.psum_scatter(d_weights, tiles.split_over, scatter_dimension=1, tiled=True)
+            return d_hidden, d_weights
 
         d_hidden, d_table = lax.scan(one_piece, jnp.zeros(hidden.shape, jnp.float32), jnp.arange(tiles.pieces))
         d_hidden = lax.psum(d_hidden[tiles.place], "tensor").astype(hidden.dtype)
-        return d_hidden, lax.psum(d_table.reshape(table.shape), "replica").astype(table.dtype)
+        return d_hidden, lax.psum(d_table.reshape(table.shape), layout.mesh_axes("copies")).astype(table.dtype)
 
     run = layout.per_device(local, (_HIDDEN, _TABLE, *(_TOKENS,) * 6), (_HIDDEN, _TABLE))
     return *run(*saved, *cotangents), None, None

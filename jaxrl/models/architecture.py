@@ -52,7 +52,10 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
     family = raw.get("model_type")
     if family not in FAMILIES:
         raise UserError(f"Unsupported architecture {family!r}. Supported: {', '.join(FAMILIES)}.")
-    hf = AutoConfig.for_model(**raw)
+    try:
+        hf = AutoConfig.for_model(**raw)
+    except Exception as error:  # its validators share no narrower class
+        raise UserError(f"The model's config.json is not valid: {' '.join(str(error).split())}") from error
     moe = family == "qwen3_moe"
     unsupported = {
         "quantised weights": bool(raw.get("quantization_config")),

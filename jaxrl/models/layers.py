@@ -43,6 +43,16 @@ def param(shape: tuple[int, ...], *axes: str | None) -> Any:
     return nnx.Param(Weight(shape, axes))
 
 
+def project(x: jax.Array, weight: jax.Array, layout: Layout, dtype: Any = None) -> jax.Array:
+    """x weight^T."""
+    if layout.decoding and layout.platform == "cpu":
+        # XLA's CPU matmul repacks its right operand on every call, so the small one goes there.
+        # The barriers keep the compiler from swapping them back.
+        barrier = jax.lax.optimization_barrier
+        return barrier(jnp.matmul(weight, barrier(x.T), preferred_element_type=dtype)).T
+    return jnp.einsum("ti,oi->to", x, weight, preferred_element_type=dtype)
+
+
 class Linear(nnx.Module):
     def __init__(self, shape: tuple[int, int], axes: tuple[str, str], lora: Lora, bias: bool) -> None:
         self.axes, self.lora, self.has_bias = axes, lora, bias
@@ -54,7 +64,7 @@ class Linear(nnx.Module):
             self.lora_b = param((shape[0], lora.rank), axes[0], None)
 
     def __call__(self, x: jax.Array, layout: Layout) -> jax.Array:
-        y = x @ layout.fetch(self.weight.get_value(), self.axes).T
+        y = project(x, layout.fetch(self.weight.get_value(), self.axes), layout)
         if self.has_bias:
             y += self.bias.get_value().astype(y.dtype)
         if self.lora.rank:

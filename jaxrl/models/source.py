@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint as it lies on disk, and how its tensors map to ours."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -11,6 +12,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, for safetensors)
 import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
+from tqdm import tqdm
 
 from jaxrl.errors import UserError
 from jaxrl.models.architecture import read_architecture
@@ -52,8 +54,7 @@ class Source:
 
     def __init__(self, path: str) -> None:
         # The architecture comes first, so that an unsupported model is refused before its download.
-        self.folder = _locate(path, SMALL_FILES)
-        self.arch = read_architecture(read_json(self.folder / "config.json"))
+        self.arch = read_architecture(read_json(_locate(path, ("config.json",)) / "config.json"))
         self.folder = _locate(path, (*SMALL_FILES, "*.safetensors", INDEX_FILE))
         index = self.folder / INDEX_FILE
         files = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else ["model.safetensors"]
@@ -117,12 +118,25 @@ class Source:
         return {int(token) for ids in found if ids is not None for token in np.ravel(ids)}
 
 
+@functools.cache
+def _download(name: str, patterns: tuple[str, ...]) -> Path:
+    return Path(snapshot_download(name, allow_patterns=list(patterns), tqdm_class=_TerminalBar))
+
+
+class _TerminalBar(tqdm):
+    """Shows only for a download that takes a while."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.pop("name", None)
+        super().__init__(*args, **kwargs | {"delay": 2, "disable": None, "leave": False})
+
+
 def _locate(path: str, patterns: tuple[str, ...]) -> Path:
     folder = Path(path).expanduser()
     if folder.is_dir():
         return folder
     try:
-        return Path(snapshot_download(path, allow_patterns=list(patterns)))
+        return _download(path, patterns)
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"model.path {path!r} is neither a folder nor a model on the hub ({cause})") from error

@@ -14,7 +14,7 @@ from jaxrl.kernels.attention import KERNELS, packed_attention
 from jaxrl.kernels.cache import LayerCache, cached_attention
 from jaxrl.kernels.head import target_logprobs
 from jaxrl.models.architecture import Architecture
-from jaxrl.models.layers import MLP, Attend, Attention, Lora, Matrix, RMSNorm, Rotation, Weight, rotation
+from jaxrl.models.layers import MLP, Attend, Attention, Lora, Matrix, RMSNorm, Rotation, Weight, project, rotation
 from jaxrl.models.moe import MixtureOfExperts
 from jaxrl.parallel.sharding import Layout
 
@@ -81,7 +81,7 @@ class Ends(nnx.Module):
             self.lm_head = Matrix((arch.vocab, arch.width), "vocab", "embed")
 
     def embed(self, tokens: jax.Array, layout: Layout) -> jax.Array:
-        if not layout.gather_weights:
+        if layout.decoding:
             return layout.constrain(self.embed_tokens()[tokens].astype(layout.dtype), "tokens", None)
         # Each device looks up all tokens in its own columns and trades those, so the table is never gathered.
         columns = layout.constrain(self.embed_tokens()[layout.constrain(tokens, "copies")], "copies", "embed")
@@ -129,7 +129,7 @@ class Transformer:
         self, params: Params, cache: list[LayerCache], tokens: jax.Array, positions: jax.Array
     ) -> tuple[jax.Array, list[LayerCache], jax.Array | None]:
         """One token for each slot. Layers are unrolled, so `params` may hold a list in place of each stack."""
-        layout = dataclasses.replace(self.layout, gather_weights=False)
+        layout = dataclasses.replace(self.layout, decoding=True)
         ends, by = self._bind_ends(params), rotation(self.arch, positions)
         x, new_cache, all_routes = ends.embed(tokens, layout), [], []
         for i, old in enumerate(cache):
@@ -161,7 +161,7 @@ class Transformer:
         return _bind(self._ends, _on_device({n: w for n, w in params.items() if not n.startswith("layers.")}))
 
     def _logits(self, ends: Ends, x: jax.Array, layout: Layout) -> jax.Array:
-        logits = jnp.einsum("td,vd->tv", ends.norm(x), ends.head().astype(x.dtype), preferred_element_type=jnp.float32)
+        logits = project(ends.norm(x), ends.head().astype(x.dtype), layout, jnp.float32)
         return layout.constrain(logits, "tokens", None)
 
 

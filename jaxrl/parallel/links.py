@@ -1,25 +1,161 @@
-from contextlib import contextmanager
+"""Connections between the leader and each other host. They carry commands and heartbeats.
+
+A collective waits for ever on a host that is gone, and cannot be interrupted. So a thread watches the heartbeats,
+and ends the process with a message that names the host.
+"""
+
+import os
+import queue
+import secrets
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any, NoReturn
+
+import jax
+from jax._src.distributed import global_state  # its key-value store has no public name
+
+from jaxrl.errors import Stopped, UserError
+
+_HEARTBEAT_SECONDS = 0.25
+
+
+@dataclass
+class _Peer:
+    name: str
+    connection: Connection | None = None
+    heard_at: float = field(default_factory=time.monotonic)
+    finished: int = 0  # commands
+    level_at: float = field(default_factory=time.monotonic)  # when it last had finished as many as any host
+    sending: threading.Lock = field(default_factory=threading.Lock)
+
+    def send(self, kind: str, content: Any) -> None:
+        # A broken connection is reported by the thread that reads it.
+        with self.sending, suppress(OSError):
+            if self.connection:
+                self.connection.send((kind, content))
 
 
 class Links:
-    stop_signal = 0
+    """With one process there are no peers, and this does nothing."""
 
-    def __init__(self, c):
-        pass
+    def __init__(self, timeout: float) -> None:
+        self.stop_signal = 0
+        self._timeout, self._index = timeout, jax.process_index()
+        self._me = _Peer(f"Host {self._index} ({os.uname().nodename})")
+        self._peers = {i: _Peer(f"Host {i}") for i in ([0] if self._index else range(1, jax.process_count()))}
+        self._inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._ended, self._exiting = threading.Event(), threading.Lock()
 
-    @staticmethod
-    def start_jax(c):
-        pass
-
-    def broadcast(self, m):
-        pass
-
-    @contextmanager
-    def running_command(self):
-        yield
-
-    def __enter__(self):
+    def __enter__(self) -> "Links":
+        if self._peers:
+            _in_background(self._watch)
+            _in_background(self._beat)
+            self._connect()
         return self
 
-    def __exit__(self, *a):
-        pass
+    def __exit__(self, _: Any, error: BaseException | None, __: Any) -> None:
+        if self._peers and error and not isinstance(error, Stopped):
+            if not isinstance(error, UserError):
+                time.sleep(1)  # if a collective failed because a host died, that is the message to give
+                traceback.print_exception(error)
+            self._exit_all(f"{self._me.name} failed: {error}")
+        self._ended.set()
+        if not self._index:
+            self._send_all("end", error and (str(error), getattr(error, "exit_code", 1)))
+
+    def broadcast(self, command: Any) -> None:
+        self._send_all("command", command)
+
+    def commands(self) -> Iterator[Any]:
+        """The leader's commands, until it ends the run."""
+        while (message := self._inbox.get())[0] == "command":
+            yield message[1]
+        if message[1]:
+            raise Stopped(*message[1])
+
+    def finished_command(self) -> None:
+        self._me.finished += 1
+
+    def _connect(self) -> None:
+        """Messages are pickles, so a connection must prove that it knows a secret from JAX's own store."""
+        host, store = str(global_state.coordinator_address).rpartition(":")[0], global_state.client
+        assert store
+        if self._index:
+            port, secret = store.blocking_key_value_get("jaxrl/leader", int(2000 * self._timeout)).split()
+            connection = Client((host, int(port)), authkey=secret.encode())
+            connection.send((self._index, self._me.name))
+            return self._attach(self._peers[0], connection)
+        secret = secrets.token_hex()
+        with Listener((host, 0), backlog=len(self._peers), authkey=secret.encode()) as listener:
+            store.key_value_set("jaxrl/leader", f"{listener.address[1]} {secret}")
+            while not all(peer.connection for peer in self._peers.values()):
+                with suppress(AuthenticationError, EOFError, ConnectionError):
+                    accepted = listener.accept()
+                    index, name = accepted.recv()
+                    self._peers[index].name = name
+                    self._attach(self._peers[index], accepted)
+
+    def _attach(self, peer: _Peer, connection: Any) -> None:
+        peer.connection = connection
+        _in_background(lambda: self._read(peer, connection))
+
+    def _read(self, peer: _Peer, connection: Connection) -> None:
+        while True:
+            try:
+                kind, content = connection.recv()
+            except (EOFError, OSError):
+                if not self._ended.is_set():
+                    self._exit_all(f"{peer.name} has gone: its connection closed.")
+                return
+            peer.heard_at = time.monotonic()
+            if kind == "heartbeat":
+                peer.finished, self.stop_signal = content[0], self.stop_signal or content[1]
+            elif kind == "exit":
+                self._exit_all(content)
+            else:
+                if kind == "end":
+                    self._ended.set()
+                self._inbox.put((kind, content))
+
+    def _beat(self) -> None:
+        while not self._ended.wait(_HEARTBEAT_SECONDS):
+            for peer in self._peers.values():
+                # A peer that has stopped reading must not hold up the heartbeats of the rest.
+                if not peer.sending.locked():
+                    peer.send("heartbeat", (self._me.finished, self.stop_signal))
+
+    def _watch(self) -> None:
+        limit = f"{self._timeout:g} s (hosts.timeout)"
+        while not self._ended.wait(_HEARTBEAT_SECONDS):
+            now, hosts = time.monotonic(), (self._me, *self._peers.values())
+            self._me.heard_at, furthest = now, max(host.finished for host in hosts)
+            for host in hosts:
+                if host.finished == furthest:
+                    host.level_at = now
+                if now - host.heard_at > self._timeout:
+                    self._exit_all(f"{host.name} has been silent for {limit}.")
+                if now - host.level_at > self._timeout + 1:
+                    self._exit_all(f"{host.name} has been behind the others for {limit}.")
+
+    def _send_all(self, kind: str, content: Any) -> None:
+        for peer in self._peers.values():
+            peer.send(kind, content)
+
+    def _exit_all(self, message: str) -> NoReturn:
+        self._exiting.acquire()  # never released: the first cause is the one reported
+        print(f"Error: {message} Exiting; start all hosts again to resume.", file=sys.stderr, flush=True)
+        for peer in self._peers.values():
+            _in_background(lambda peer=peer: peer.send("exit", message))
+        time.sleep(0.5)  # the others must hear the cause before JAX's coordinator goes
+        os._exit(1)
+
+
+def _in_background(function: Callable[..., Any]) -> None:
+    threading.Thread(target=function, daemon=True).start()

@@ -22,9 +22,17 @@ Dimensions = Mapping[str, tuple[str, int]]
 
 def build_mesh(config: MeshConfig, dimensions: Dimensions, devices: Sequence[Any]) -> Mesh:
     slices = len({device.slice_index for device in devices}) if _has_slices(devices) else 1
-    sizes = mesh_sizes(config, len(devices), slices)
-    if fault := _fault(sizes, dimensions):
-        raise UserError(f"{fault} {_advice(sizes, dimensions)}")
+    sizes = dataclasses.asdict(config) | {"replica": config.replica or slices}
+    described = ", ".join(f"mesh.{axis}={sizes[axis]}" for axis in AXES)
+    if list(sizes.values()).count(-1) > 1 or 0 in sizes.values():
+        raise UserError(f"Mesh sizes must be positive, and at most one may be -1; got {described}.")
+    left = max(1, len(devices) // abs(math.prod(sizes.values())))
+    sizes = {axis: left if size == -1 else size for axis, size in sizes.items()}
+    fault = _fault(sizes, dimensions)
+    if math.prod(sizes.values()) != len(devices):
+        fault = f"The mesh ({described}) does not divide the {len(devices)} device(s) found."
+    if fault:
+        raise UserError(f"{fault} {_advice(sizes, dimensions, len(devices))}")
     shape = [sizes[axis] for axis in AXES]
     if slices > 1:
         # Only the replica and data axes may cross the slow network between slices.
@@ -37,18 +45,6 @@ def build_mesh(config: MeshConfig, dimensions: Dimensions, devices: Sequence[Any
     else:
         grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
     return Mesh(grid, AXES, axis_types=(AxisType.Auto,) * len(AXES))
-
-
-def mesh_sizes(config: MeshConfig, device_count: int, slices: int = 1) -> dict[str, int]:
-    sizes = dataclasses.asdict(config) | {"replica": config.replica or slices}
-    described = ", ".join(f"mesh.{axis}={sizes[axis]}" for axis in AXES)
-    free = [axis for axis in AXES if sizes[axis] == -1]
-    if len(free) > 1 or 0 in sizes.values():
-        raise UserError(f"Mesh sizes must be positive, and at most one may be -1; got {described}.")
-    fixed = math.prod(size for size in sizes.values() if size > 0)
-    if device_count % fixed or (not free and fixed != device_count):
-        raise UserError(f"The mesh ({described}) does not divide the {device_count} device(s) found.")
-    return sizes | {axis: device_count // fixed for axis in free}
 
 
 def _has_slices(devices: Sequence[Any]) -> bool:
@@ -65,8 +61,7 @@ def _fault(sizes: Mapping[str, int], dimensions: Dimensions) -> str | None:
     return None
 
 
-def _advice(sizes: Mapping[str, int], dimensions: Dimensions) -> str:
-    count = math.prod(sizes.values())
+def _advice(sizes: Mapping[str, int], dimensions: Dimensions, count: int) -> str:
     divisors = [d for d in range(1, count + 1) if count % d == 0]
     working = []
     for replica, expert, context, tensor in itertools.product(divisors, repeat=4):
@@ -81,4 +76,4 @@ def _advice(sizes: Mapping[str, int], dimensions: Dimensions) -> str:
         )
         for mesh in working[:4]
     ]
-    return f"Meshes that work on {count} devices, nearest first:\n  " + "\n  ".join(lines)
+    return f"Meshes that work on {count} device(s), nearest first:\n  " + "\n  ".join(lines)

@@ -53,7 +53,11 @@ class Layout:
     dtype: Any = jnp.float32
     platform: str = "cpu"  # picks the kernels
     interpret: bool = False  # runs a TPU or GPU kernel on the CPU, to test it
-    gather_weights: bool = True  # off, the compiler moves activations instead, which suits decoding
+    decoding: bool = False  # few tokens: weights stay where they are, and the compiler moves activations
+
+    def mesh_axes(self, axis: str) -> tuple[str, ...]:
+        """Leaves out axes of size 1: a collective over one moves nothing, yet costs a copy."""
+        return tuple(name for name in RULES[axis] if self.mesh.shape[name] > 1)
 
     def shards(self, axis: str) -> int:
         return math.prod(self.mesh.shape[name] for name in RULES[axis])
@@ -76,7 +80,7 @@ class Layout:
     def fetch(self, weight: jax.Array, axes: Axes) -> jax.Array:
         """A stored weight, ready to multiply by. It is cast before it is gathered, to move fewer bytes."""
         weight = weight.astype(self.dtype)
-        return self.constrain(self.constrain(weight, *axes), *gathered(axes)) if self.gather_weights else weight
+        return weight if self.decoding else self.constrain(self.constrain(weight, *axes), *gathered(axes))
 
     def put(self, array: np.ndarray, *axes: str | None) -> jax.Array:
         """Places an array that every host holds; each device gets only its part."""

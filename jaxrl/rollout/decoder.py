@@ -31,6 +31,7 @@ class DecoderSpec:
     context: int
     vocab: int
     stop_tokens: tuple[int, ...]
+    share_prefixes: bool = True
     record_routes: bool = False
     shard_weights: bool = False
 

@@ -124,17 +124,22 @@ class EmbeddedSampler:
         shape, order = (spec.rows, spec.prefill_row), row_order(spec.prefill_row, spec.context)
         rows = Rows.padding(shape, spec.vocab)
         used, place = np.zeros(spec.rows, int), np.argsort(order)
+        previous = [np.zeros(0, int)] * spec.rows  # the places of each row's latest prompt
         self._staged = {}
         for request in self._queue:
             name, tokens, row = request.prompt.tobytes(), request.prompt[:-1], used.argmin()
             if name in self._staged:
                 continue
-            start, end = used[row], used[row] + len(tokens)
+            # A beginning in common with the prompt before, such as a system message, is not repeated.
+            shared = previous[row][: len(tokens) if spec.share_prefixes else 0]
+            shared = shared[np.logical_and.accumulate(rows.tokens[row, shared] == tokens[: len(shared)])]
+            end = used[row] + len(tokens) - len(shared)
             if end > spec.prefill_row:
                 break
-            rows.tokens[row, start:end], rows.positions[row, start:end] = tokens, np.arange(len(tokens))
-            rows.visible_until[row, start:end], used[row] = end - 1, end
-            self._staged[name] = row * spec.prefill_row + place[start:end]
+            places = previous[row] = np.concatenate([shared, np.arange(used[row], end)])
+            rows.tokens[row, places], rows.positions[row, places] = tokens, np.arange(len(tokens))
+            rows.visible_until[row, places], used[row] = end - 1, end
+            self._staged[name] = row * spec.prefill_row + place[places]
         self._staged_routes = await self._call("decoder.prefill", Rows(*(x[:, order].reshape(-1) for x in rows[:3])))
 
     async def _decode(self) -> None:

@@ -76,6 +76,7 @@ def decoder_spec(config: Config, model: Transformer, longest_prompt: int, stop_t
         context=layout.context,
         vocab=model.arch.vocab,
         stop_tokens=stop_tokens,
+        share_prefixes=config.memory.share_prompts and model.shares_prompts,
         record_routes=config.algorithm.routing_replay,
         shard_weights=rollout.shard_weights,
     )

@@ -2,6 +2,7 @@ import gzip
 import json
 import logging
 import socket
+from pathlib import Path
 
 import datasets
 import fsspec
@@ -12,6 +13,7 @@ import pytest
 
 from jaxrl.config import DataConfig
 from jaxrl.data.problems import load_problems
+from jaxrl.data.sources import is_hub_name
 from jaxrl.errors import UserError
 
 CLEAN = [("One, two?", "025"), ('Say "三"\nnow', "1,000"), ("NA", "51")]
@@ -179,9 +181,17 @@ def test_a_folder_from_save_to_disk(load, pairs, tmp_path):
 
 @pytest.mark.parametrize("name", ["data/trian.jsonl", "data/train", "arithmetc", "*.csv"])
 def test_a_mistyped_path_never_reaches_the_network(load, monkeypatch, name):
+    Path("data").mkdir()
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("looked up a host"))
     with pytest.raises(UserError, match="No file matches"):
         load(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "hub"), [("openai/gsm8k", True), ("a-b/Set-1.5", True), ("missing/train.jsonl", False), ("a/b/c", False)]
+)
+def test_owner_and_name_mean_the_hub(name, hub):
+    assert is_hub_name(name) == hub
 
 
 def test_keys_choose_columns_and_leave_the_built_in_task_alone(load, pairs):

@@ -1,0 +1,49 @@
+"""Tests run on 16 CPU devices. With JAX_PLATFORMS=cuda, the parity tests run on a GPU instead."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    # Tiny models spend their time compiling.
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 16)
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(tmp_path_factory):
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("xla")))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public data sets in ../shared/data are absent")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.write_model(tmp_path_factory.mktemp("tiny"), "qwen3")
+
+
+@pytest.fixture(scope="session")
+def tiny_moe_folder(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.write_model(tmp_path_factory.mktemp("tiny_moe"), "qwen3_moe")

@@ -1,0 +1,37 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl.kernels.head import reference_logprobs, target_logprobs
+from tests import tiny
+
+MESHES = [{}, *[{"replica": 2, "data": 2, "tensor": 2}] * (jax.device_count() >= 8)]
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("vocab", [96, 202])
+def test_logprobs_entropy_and_gradients_match_the_reference(mesh, vocab):
+    rng = np.random.default_rng(0)
+    hidden, table = (rng.normal(size=(rows, 16)).astype(np.float32) for rows in (1200, vocab))
+    targets, cotangents = rng.integers(vocab, size=1200), tuple(rng.normal(size=(2, 1200)).astype(np.float32))
+    needed = rng.random(1200) < np.repeat([0.9, 0, 0.2, 1], 300)  # shards with unequal work, and with none
+
+    def results(head):
+        out, pull = jax.vjp(head, hidden, table)
+        return out, pull(cotangents)
+
+    wanted = results(lambda *x: tuple(needed * y for y in reference_logprobs(*x, targets, 0.7)))
+    got = jax.jit(lambda: results(lambda *x: target_logprobs(*x, targets, needed, 0.7, tiny.layout(**mesh))))()
+    tiny.assert_close(got, wanted, 1e-5)
+
+
+def test_the_backward_pass_holds_far_less_than_tokens_by_vocabulary():
+    tokens, vocab, layout = 8192, 65536, tiny.layout()
+
+    def loss(hidden, table, targets):
+        return target_logprobs(hidden, table, targets, targets > 0, 1.0, layout)[0].sum()
+
+    shapes = [jax.ShapeDtypeStruct((rows, 32), jnp.float32) for rows in (tokens, vocab)]
+    compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*shapes, jax.ShapeDtypeStruct((tokens,), jnp.int32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * tokens * vocab / 10

@@ -1,0 +1,105 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jaxrl.config import AlgorithmConfig, Config, MemoryConfig, OptimizerConfig
+from jaxrl.models import weights
+from jaxrl.telemetry.compiles import CompileCounter
+from jaxrl.train.learner import Learner, describe_frozen, describe_state
+from jaxrl.train.optimizer import TrainState, apply_gradients, learning_rate
+from jaxrl.train.packing import pack
+from tests import tiny
+
+
+def learner(model, config):
+    def like(described):
+        return {name: jax.device_put(values[name].astype(d.dtype), d.sharding) for name, d in described.items()}
+
+    values, described = jax.device_get(tiny.params(model)), describe_state(model, config)
+    state = TrainState(like(described.params), weights.zeros(described.adam))
+    reference = like(describe_frozen(model, config, reference=True)) if config.algorithm.kl_coef else None
+    return Learner(model, config, tiny.packing(model).capacity, state, like(describe_frozen(model, config)), reference)
+
+
+def batch_of(model, members=slice(None), rate=1e-2):
+    trajectories, advantages = tiny.groups()
+    return pack(trajectories[members], advantages[members], tiny.packing(model))._replace(learning_rate=np.float32(rate))
+
+
+def start(params):
+    return TrainState(params, optax.scale_by_adam().init(params))
+
+
+def test_the_update_is_adamw_after_clipping_with_no_decay_on_norms():
+    params = {"a.weight": jnp.array([[1.0, -2.0]]), "norm.weight": jnp.array([3.0])}
+    oracle = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1, weight_decay=0.5, mask={"a.weight": True, "norm.weight": False}))
+    state, wanted, oracle_state = start(params), params, oracle.init(params)
+    for scale in (5.0, 0.01, -1.0):
+        grads = jax.tree.map(lambda p, scale=scale: scale * jnp.cos(p), params)
+        state, _ = apply_gradients(state, grads, 0.1, OptimizerConfig(weight_decay=0.5))
+        updates, oracle_state = oracle.update(grads, oracle_state, wanted)
+        wanted = optax.apply_updates(wanted, updates)
+    tiny.assert_close(state.params, wanted, 1e-6)
+
+
+def test_many_tiny_steps_move_a_weight_of_one_in_bfloat16_training():
+    dtype = describe_state(tiny.model(dtype="bfloat16"), Config()).params["norm.weight"].dtype
+    step = jax.jit(lambda state: apply_gradients(state, {"w": jnp.ones(1)}, 1e-6, OptimizerConfig())[0])
+    state = start({"w": jnp.ones(1, dtype)})
+    for _ in range(100):
+        state = step(state)
+    assert 1 - state.params["w"][0] == pytest.approx(1e-4, rel=0.05)
+
+
+def test_a_gradient_that_is_not_finite_changes_nothing():
+    before = start({"w": jnp.ones(2)})
+    after, norm = apply_gradients(before, {"w": jnp.array([1.0, jnp.nan])}, 0.1, OptimizerConfig())
+    assert np.isnan(norm)
+    jax.tree.map(np.testing.assert_array_equal, after, before)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "wanted"),
+    [("constant", [1, 2, 2, 2, 2, 2]), ("linear", [1, 2, 2, 1.75, 1.5, 1.25]), ("cosine", [1, 2, 2, 1.8536, 1.5, 1.1464])],
+)
+def test_schedules(schedule, wanted):
+    config = OptimizerConfig(learning_rate=2, schedule=schedule, warmup_steps=2, final_fraction=0.5)
+    assert [learning_rate(config, step, 6) for step in range(1, 7)] == pytest.approx(wanted, abs=1e-4)
+
+
+def test_later_updates_are_measured_against_the_weights_that_sampled():
+    model = tiny.model()
+    halves = [batch_of(model, slice(6)), batch_of(model, slice(6, None))]
+    updates = learner(model, Config(algorithm=AlgorithmConfig(mini_batches=2, epochs=2))).update(halves)
+    assert [bool(update["clipped"]) for update in updates] == [False, True, True, True]
+    # The gap is between the old log-probabilities and the sampler's, so it must not move with the weights.
+    assert [u["gap"] for u in updates[2:]] == pytest.approx([u["gap"] for u in updates[:2]], rel=1e-5)
+
+
+def test_nothing_compiles_after_the_first_step_and_an_empty_batch_still_steps():
+    model = tiny.model(data=2)
+    trainer = learner(model, Config(algorithm=AlgorithmConfig(mini_batches=2)))
+    trainer.update([batch_of(model)])
+    compiles = CompileCounter()
+    trainer.update([batch_of(model, slice(3)), batch_of(model, slice(5, 9))])
+    compiles.take()  # the forward-only pass, at its first use
+    (empty,) = trainer.update([batch_of(model, slice(0))])
+    trainer.update([batch_of(model, slice(1)), batch_of(model)])
+    assert compiles.take() == 0
+    assert (empty["tokens"], empty["grad_norm"], trainer.state.adam.count) == (0, 0, 6)
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_host_memory_changes_nothing(lora):
+    model, results = tiny.model(lora=lora, data=2), []
+    for offload in (False, True):
+        memory = MemoryConfig(offload_optimizer=offload, offload_frozen=offload)
+        trainer = learner(model, Config(algorithm=AlgorithmConfig(kl_coef=0.1), memory=memory))
+        kl = [trainer.update([batch_of(model, rate=1e-3)])[0]["kl"] for _ in range(2)]
+        held = jax.tree.leaves((trainer.state.adam.mu, trainer.frozen, trainer.reference))
+        assert {array.sharding.memory_kind == "pinned_host" for array in held} == {offload}
+        results.append((kl[1], trainer.state.params))
+    assert lora or kl[0] == pytest.approx(0, abs=1e-6)
+    tiny.assert_close(*results)
