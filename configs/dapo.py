@@ -1,17 +1,89 @@
 """DAPO (arXiv 2503.14476): GRPO with clip-higher, dynamic sampling, a token-level loss and overlong shaping.
 
-python -m jaxrl.main --config=configs/dapo.py
+    python -m jaxrl.main --config=configs/dapo.py
+
+takes SmolLM2-135M-Instruct from about 10% to over 45% on held-out arithmetic, in minutes on 2 CPU cores.
+
+    configs/dapo.py:qwen3-8b         a TPU v6e-16
+    configs/dapo.py:qwen3-30b-a3b    a TPU v5p-64, with routing replay
+
+train on DAPO-Math-17k at 8,192 tokens. They have been compiled for that hardware, but not run on it.
 """
 
-from jaxrl.config import Config
+from jaxrl.config import (
+    AlgorithmConfig,
+    CheckpointConfig,
+    Config,
+    DataConfig,
+    EvalConfig,
+    MemoryConfig,
+    ModelConfig,
+    OptimizerConfig,
+    RewardConfig,
+    RolloutConfig,
+)
+from jaxrl.data.dapo_math import DAPO_PROMPT_TEMPLATE
+from jaxrl.errors import UserError
 
 
 def get_config(preset: str = "") -> Config:
-    config = Config(run_dir="runs/dapo", steps=25)
-    algorithm = config.algorithm
-    algorithm.clip_high, algorithm.dual_clip, algorithm.dynamic_sampling = 0.28, 10.0, True
-    algorithm.overlong_buffer, algorithm.overlong_penalty = 4, 0.5
-    algorithm.max_refills = 1
-    config.optimizer.learning_rate = 2e-5
-    config.memory.remat = "none"
+    presets = {"": laptop, "qwen3-8b": qwen3_8b, "qwen3-30b-a3b": qwen3_30b_a3b}
+    if preset not in presets:
+        raise UserError(f"The dapo config has no preset {preset!r}. It has: {', '.join(filter(None, presets))}.")
+    return presets[preset]()
+
+
+def dapo() -> AlgorithmConfig:
+    return AlgorithmConfig(clip_low=0.2, clip_high=0.28, dual_clip=10.0, dynamic_sampling=True)
+
+
+def laptop() -> Config:
+    config = Config(
+        run_dir="runs/dapo",
+        steps=16,
+        algorithm=dapo(),
+        optimizer=OptimizerConfig(learning_rate=2e-5, schedule="linear", final_fraction=0.2),
+        memory=MemoryConfig(remat="none"),
+        checkpoint=CheckpointConfig(every=8),
+    )
+    config.algorithm.overlong_buffer, config.algorithm.overlong_penalty, config.algorithm.max_refills = 4, 0.5, 1
+    return config
+
+
+def qwen3_8b() -> Config:
+    """The paper's batch, schedule and evaluation. Its responses of 20,480 tokens are cut to fit a row of 8,192."""
+    config = Config(
+        run_dir="runs/dapo-qwen3-8b",
+        steps=300,
+        model=ModelConfig(path="Qwen/Qwen3-8B-Base", dtype="bfloat16"),
+        data=DataConfig(
+            train="open-r1/DAPO-Math-17k-Processed:all",
+            eval="HuggingFaceH4/aime_2024@train",
+            prompt_template=DAPO_PROMPT_TEMPLATE,
+            max_prompt_tokens=1024,
+        ),
+        reward=RewardConfig(name="dapo_math"),
+        rollout=RolloutConfig(
+            prompts_per_step=512,
+            samples_per_prompt=16,
+            max_new_tokens=7168,
+            stop_tokens=("<|im_end|>",),
+            slots=256,
+            shard_weights=True,
+        ),
+        algorithm=dapo(),
+        optimizer=OptimizerConfig(learning_rate=1e-6, warmup_steps=20, weight_decay=0.1),
+        memory=MemoryConfig(tokens_per_device=8192),
+        eval=EvalConfig(every=10, samples_per_prompt=32, top_p=0.7),
+        checkpoint=CheckpointConfig(every=5),
+    )
+    config.algorithm.overlong_buffer, config.algorithm.mini_batches = 1024, 16
+    return config
+
+
+def qwen3_30b_a3b() -> Config:
+    config = qwen3_8b()
+    config.run_dir, config.model.path = "runs/dapo-qwen3-30b-a3b", "Qwen/Qwen3-30B-A3B-Base"
+    config.mesh.expert, config.algorithm.routing_replay = 4, True
+    config.rollout.slots, config.rollout.shard_weights = 1024, False
     return config

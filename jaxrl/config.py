@@ -218,7 +218,8 @@ def validate(config: Config) -> None:
             f"({rollout.prompts_per_step}); a mini-batch holds whole groups.",
         ),
         (
-            hosts.coordinator not in ("", "auto") and not (hosts.index is not None and hosts.index < (hosts.count or 0)),
+            hosts.coordinator not in ("", "auto")
+            and not (hosts.index is not None and hosts.index < (hosts.count or 0)),
             "An explicit hosts.coordinator needs hosts.count, and hosts.index below it.",
         ),
         (not hosts.coordinator and (hosts.count or 1) > 1, "hosts.count needs hosts.coordinator."),

@@ -47,3 +47,10 @@ def tiny_moe_folder(tmp_path_factory):
     from tests import tiny
 
     return tiny.write_model(tmp_path_factory.mktemp("tiny_moe"), "qwen3_moe")
+
+
+@pytest.fixture(scope="session")
+def task(tmp_path_factory):
+    from tests import runs
+
+    return runs.write_task(tmp_path_factory.mktemp("task"))

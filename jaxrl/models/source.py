@@ -71,6 +71,8 @@ class Source:
 
     def check(self, weights: Mapping[str, Weight]) -> None:
         for name, weight in weights.items():
+            if ".lora_" in name:
+                continue
             for index, stored in stored_tensors(name, weight):
                 found, wanted = self._shapes.get(stored), weight.shape[len(index) :]
                 if found != wanted:

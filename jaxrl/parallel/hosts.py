@@ -1,9 +1,7 @@
 """Process 0 leads: it names each device command, and every host runs the commands in order on one thread."""
 
 import asyncio
-import math
 import signal
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,7 +11,7 @@ from typing import Any
 import jax
 
 from jaxrl.config import HostsConfig
-from jaxrl.errors import UserError
+from jaxrl.parallel import cluster
 from jaxrl.parallel.links import Links
 from jaxrl.parallel.process import keep_freed_memory
 
@@ -23,10 +21,10 @@ Call = Callable[..., Awaitable[Any]]
 
 class Hosts:
     def __init__(self, make_worker: Callable[[], Any], config: HostsConfig) -> None:
-        self.is_leader = jax.process_index() == 0
         self._make_worker, self._worker = make_worker, None
         self._thread = ThreadPoolExecutor(1, "devices")
         self._links = Links(config.timeout)
+        self.is_leader = self._links.index == 0
 
     @property
     def stop_signal(self) -> int:
@@ -70,7 +68,7 @@ class Hosts:
 @contextmanager
 def join(config: HostsConfig, make_worker: Callable[[], Any]) -> Iterator[Hosts]:
     """The leader gets the body at once. The others get it when the leader has left it."""
-    _start_jax(config)
+    cluster.start(config)
     if jax.default_backend() == "cpu":
         keep_freed_memory()
     hosts = Hosts(make_worker, config)
@@ -78,27 +76,3 @@ def join(config: HostsConfig, make_worker: Callable[[], Any]) -> Iterator[Hosts]
         if not hosts.is_leader:
             hosts._follow()
         yield hosts
-
-
-def _start_jax(config: HostsConfig) -> None:
-    """`auto` takes the cluster from a TPU pod's, Slurm's or Open MPI's environment."""
-    if not config.coordinator:
-        return
-    explicit = None if config.coordinator == "auto" else config.coordinator
-    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
-    try:
-        jax.distributed.initialize(
-            explicit,
-            config.count,
-            config.index,
-            coordinator_bind_address=explicit,
-            initialization_timeout=math.ceil(config.timeout),
-            # Later than our own watch, whose message is the clearer.
-            heartbeat_timeout_seconds=2 * math.ceil(config.timeout) + 10,
-        )
-    except (ValueError, RuntimeError) as error:
-        raise UserError(f"Cannot join the other hosts with hosts.coordinator={config.coordinator}: {error}") from error
-    counts = Counter(device.process_index for device in jax.devices())
-    if len(set(counts.values())) > 1:
-        found = ", ".join(f"host {host} has {count}" for host, count in sorted(counts.items()))
-        raise UserError(f"Every host needs the same number of devices, but {found}.")

@@ -47,9 +47,10 @@ class Links:
 
     def __init__(self, timeout: float) -> None:
         self.stop_signal = 0
-        self._timeout, self._index = timeout, jax.process_index()
-        self._me = _Peer(f"Host {self._index} ({os.uname().nodename})")
-        self._peers = {i: _Peer(f"Host {i}") for i in ([0] if self._index else range(1, jax.process_count()))}
+        # Not `jax.process_index()`: a TPU pod numbers its hosts anew, and the leader must be at the coordinator.
+        self._timeout, self.index = timeout, global_state.process_id
+        self._me = _Peer(f"Host {self.index} ({os.uname().nodename})")
+        self._peers = {i: _Peer(f"Host {i}") for i in ([0] if self.index else range(1, jax.process_count()))}
         self._inbox: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
         self._ended, self._exiting = threading.Event(), threading.Lock()
 
@@ -67,7 +68,7 @@ class Links:
                 traceback.print_exception(error)
             self._exit_all(f"{self._me.name} failed: {error}")
         self._ended.set()
-        if not self._index:
+        if not self.index:
             self._send_all("end", error and (str(error), getattr(error, "exit_code", 1)))
 
     def broadcast(self, command: Any) -> None:
@@ -87,10 +88,10 @@ class Links:
         """Messages are pickles, so a connection must prove that it knows a secret from JAX's own store."""
         host, store = str(global_state.coordinator_address).rpartition(":")[0], global_state.client
         assert store
-        if self._index:
+        if self.index:
             port, secret = store.blocking_key_value_get("jaxrl/leader", int(2000 * self._timeout)).split()
             connection = Client((host, int(port)), authkey=secret.encode())
-            connection.send((self._index, self._me.name))
+            connection.send((self.index, self._me.name))
             return self._attach(self._peers[0], connection)
         secret = secrets.token_hex()
         with Listener((host, 0), backlog=len(self._peers), authkey=secret.encode()) as listener:

@@ -62,7 +62,7 @@ _Family = list[tuple[int, Sequence]]
 
 
 def pack(trajectories: Many[Trajectory], advantages: Any, spec: PackingSpec, trained: Any = None) -> Batch:
-    """Trajectories that `trained` marks false leave the loss and its divisor. Those with no advantage leave only the rows."""
+    """A trajectory that `trained` marks false leaves the loss and its divisor; one with no advantage, only the rows."""
     lengths, padded_advantages = np.zeros(spec.trajectories, np.int32), np.zeros(spec.trajectories, np.float32)
     padded_advantages[: len(trajectories)] = advantages
     families: dict[Any, _Family] = {}

@@ -35,6 +35,7 @@ class Setup:
         eval_scorer = self._scorer(own_reward) if config.eval.reward and config.data.eval else scorer
         self.source = Source(config.model.path)
         self.model = shapes.build_model(config, self.source.arch)
+        self.source.check(self.model.weights)
         self.tokenizer = self.source.tokenizer()
 
         self.problems: Any = self._load(config.data.train, "train", scorer) if training else None
@@ -78,6 +79,8 @@ class Setup:
             "Devices: %d x %s on %d host(s). Mesh: %s.", layout.mesh.size, layout.platform, jax.process_count(), mesh
         )
         log.info("A prompt, as the model sees it:\n%s", self._example)
+        if self.config.reward.name == "dapo_math" and "answer:" not in self._example.lower():
+            log.warning("dapo_math needs an `Answer:` line, but this prompt asks for none. Set data.prompt_template.")
 
     def _scorer(self, config: RewardConfig) -> Scorer:
         scorer = Scorer(config)

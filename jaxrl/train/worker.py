@@ -21,7 +21,6 @@ class Worker:
     def __init__(self, config: Config) -> None:
         self.config, self.source = config, Source(config.model.path)
         self.model = build_model(config, self.source.arch)
-        self.source.check({name: w for name, w in self.model.weights.items() if ".lora_" not in name})
 
     def load_for_training(self, spec: DecoderSpec, capacity: int, start: epath.Path | None, resume: bool) -> None:
         model, config = self.model, self.config

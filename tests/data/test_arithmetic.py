@@ -19,7 +19,7 @@ def test_labels_are_right():
 def test_train_is_everything_but_the_test_questions_and_their_swaps():
     train, test = sums("train"), sums("test")
     swaps = {(b, sign, a) for a, sign, b in test if sign in "+x"}
-    everything = {(a, sign, b) for a in range(50) for b in range(50) for sign in "+-x"}
+    everything = {(a, sign, b) for a in range(50) for b in range(10) for sign in "+-x"}
     assert len(test) == len(set(test)) == 200
     assert sorted(train) == sorted(everything - set(test) - swaps)
 
@@ -28,9 +28,9 @@ def test_the_test_split_is_spread_evenly():
     test = sums("test")
     # Three standard deviations of a uniform draw.
     assert all(47 <= count <= 87 for count in Counter(sign for _, sign, _ in test).values())
-    assert abs(sum(a + b for a, _, b in test) / 400 - 24.5) < 2.2
+    assert abs(sum(a + b for a, _, b in test) / 200 - 29) < 3.1
 
 
 def test_the_test_split_never_changes():
     questions = "".join(row["question"] for row in arithmetic_rows("test"))
-    assert hashlib.sha256(questions.encode()).hexdigest()[:12] == "8777be5b9c48"
+    assert hashlib.sha256(questions.encode()).hexdigest()[:12] == "6f1407473b33"

@@ -19,7 +19,9 @@ def with_routes(trajectories, choices):
     for i, trajectory in enumerate(trajectories):
         (sequence,) = trajectory.sequences
         parts = [(sequence.prompt.sum(), len(sequence.prompt) - 1), (i, len(sequence.response))]
-        drawn = [np.random.default_rng(seed).permuted(np.tile(choices, (n, 2, 1)), axis=-1)[..., :2] for seed, n in parts]
+        drawn = [
+            np.random.default_rng(seed).permuted(np.tile(choices, (n, 2, 1)), axis=-1)[..., :2] for seed, n in parts
+        ]
         out.append(tiny.trajectory(sequence.prompt, sequence.response, np.concatenate(drawn).astype(np.int16)))
     return out
 

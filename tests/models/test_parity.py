@@ -22,7 +22,13 @@ CASES = {
         {
             "attention_bias": True,
             "mlp_bias": True,
-            "rope_scaling": {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SHORT},
+            "rope_scaling": {
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                **SHORT,
+            },
         },
     ),
     "qwen2, linear rope": ("qwen2", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
@@ -49,7 +55,9 @@ def logits_of(model, params, tokens):
 def test_logits_and_gradients_of_tiny_models(case, tmp_path):
     family, changes = CASES[case]
     torch.manual_seed(0)
-    oracle = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**tiny.hf_config(family, **changes)))
+    oracle = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**tiny.hf_config(family, **changes))
+    )
     for name, value in oracle.named_parameters():
         value.data.normal_(float(name.endswith("norm.weight")), 0.2)
     oracle.save_pretrained(tmp_path, max_shard_size="40KB")
@@ -83,6 +91,8 @@ def test_logits_of_the_real_smollm2():
     text = "Natalia counted the boats in the harbour. There were 48 at dawn, and half as many by noon. How many left?"
     tokens = np.array(Source(name).tokenizer().encode(text))
     oracle = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    error = np.abs(logits_of(model, params, tokens) - oracle(torch.tensor(tokens)[None]).logits[0].detach().numpy()).max()
+    error = np.abs(
+        logits_of(model, params, tokens) - oracle(torch.tensor(tokens)[None]).logits[0].detach().numpy()
+    ).max()
     print(f"largest logit error {error:.1e}")
     assert error < 1e-3

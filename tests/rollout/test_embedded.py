@@ -81,12 +81,18 @@ def test_logprobs_match_the_trainer_under_temperature_and_top_p(devices):
 
 @pytest.mark.parametrize(
     ("mesh", "shard_weights"),
-    [({}, False), *[({"data": 2, "tensor": 2, "expert": 2, "context": 2}, s) for s in (False, True) if jax.device_count() > 8]],
+    [
+        ({}, False),
+        *[({"data": 2, "tensor": 2, "expert": 2, "context": 2}, s) for s in (False, True) if jax.device_count() > 8],
+    ],
     ids=str,
 )
 def test_a_mixture_of_experts_is_served_on_any_mesh_and_records_its_routes(mesh, shard_weights):
     devices = Devices(tiny.model("qwen3_moe", **mesh), slots=8, record_routes=True, shard_weights=shard_weights)
-    sequences, one_device = devices.sample(sampling=dataclasses.replace(SAMPLING, max_new_tokens=36)), tiny.model("qwen3_moe")
+    sequences, one_device = (
+        devices.sample(sampling=dataclasses.replace(SAMPLING, max_new_tokens=36)),
+        tiny.model("qwen3_moe"),
+    )
     assert largest_gap(one_device, tiny.params(one_device), sequences, replay=(2, 2, 8)) < 1e-4
 
 
@@ -105,7 +111,11 @@ def test_each_prompt_is_prefilled_once_and_slots_are_refilled(devices):
     prefills = [arguments[0] for method, arguments in devices.calls if method == "decoder.prefill"]
     assert len(prefills) == 2
     assert sum((rows.positions > 0).sum() for rows in prefills) == 48 + 2 + 0 + 0 + 53 + 56
-    running = [(slots.remaining > 0).sum() for m, (slots, *rest) in (c for c in devices.calls if c[0] == "decoder.decode") if rest[0]]
+    running = [
+        (slots.remaining > 0).sum()
+        for m, (slots, *rest) in (c for c in devices.calls if c[0] == "decoder.decode")
+        if rest[0]
+    ]
     assert len(running) > 2 and set(running) == {4}, "a slot was idle while requests were waiting"
 
 

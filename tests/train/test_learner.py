@@ -25,7 +25,9 @@ def learner(model, config):
 
 def batch_of(model, members=slice(None), rate=1e-2):
     trajectories, advantages = tiny.groups()
-    return pack(trajectories[members], advantages[members], tiny.packing(model))._replace(learning_rate=np.float32(rate))
+    return pack(trajectories[members], advantages[members], tiny.packing(model))._replace(
+        learning_rate=np.float32(rate)
+    )
 
 
 def start(params):
@@ -34,7 +36,10 @@ def start(params):
 
 def test_the_update_is_adamw_after_clipping_with_no_decay_on_norms():
     params = {"a.weight": jnp.array([[1.0, -2.0]]), "norm.weight": jnp.array([3.0])}
-    oracle = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(0.1, weight_decay=0.5, mask={"a.weight": True, "norm.weight": False}))
+    oracle = optax.chain(
+        optax.clip_by_global_norm(1.0),
+        optax.adamw(0.1, weight_decay=0.5, mask={"a.weight": True, "norm.weight": False}),
+    )
     state, wanted, oracle_state = start(params), params, oracle.init(params)
     for scale in (5.0, 0.01, -1.0):
         grads = jax.tree.map(lambda p, scale=scale: scale * jnp.cos(p), params)
@@ -62,7 +67,11 @@ def test_a_gradient_that_is_not_finite_changes_nothing():
 
 @pytest.mark.parametrize(
     ("schedule", "wanted"),
-    [("constant", [1, 2, 2, 2, 2, 2]), ("linear", [1, 2, 2, 1.75, 1.5, 1.25]), ("cosine", [1, 2, 2, 1.8536, 1.5, 1.1464])],
+    [
+        ("constant", [1, 2, 2, 2, 2, 2]),
+        ("linear", [1, 2, 2, 1.75, 1.5, 1.25]),
+        ("cosine", [1, 2, 2, 1.8536, 1.5, 1.1464]),
+    ],
 )
 def test_schedules(schedule, wanted):
     config = OptimizerConfig(learning_rate=2, schedule=schedule, warmup_steps=2, final_fraction=0.5)

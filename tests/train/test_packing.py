@@ -14,7 +14,9 @@ GROUPS = st.lists(st.tuples(st.integers(1, 30), st.lists(st.integers(1, 35), min
 def test_every_response_token_is_trained_once_and_sees_exactly_its_own_past(shapes, row_length, rows, context, share):
     rng = np.random.default_rng(0)
     prompts = [rng.integers(1000, size=length) for length, _ in shapes]
-    made = [tiny.trajectory(p, rng.integers(1000, size=n)) for p, (_, ns) in zip(prompts, shapes, strict=True) for n in ns]
+    made = [
+        tiny.trajectory(p, rng.integers(1000, size=n)) for p, (_, ns) in zip(prompts, shapes, strict=True) for n in ns
+    ]
     spec = PackingSpec(row_length, rows, context, max(1, len(made)), 65, 1000, share)
     batch = pack(made, np.ones(len(made)), spec)
     assert batch.count == len(batch.micro.targets) <= spec.capacity
@@ -22,7 +24,9 @@ def test_every_response_token_is_trained_once_and_sees_exactly_its_own_past(shap
     micro, natural = batch.micro, np.argsort(row_order(row_length, context))
     fields = (*micro.rows[:3], micro.targets, micro.loss_mask, micro.trajectory)
     seen = []
-    for tokens, positions, until, targets, mask, ids in zip(*(x.reshape(-1, row_length)[:, natural] for x in fields), strict=True):
+    for tokens, positions, until, targets, mask, ids in zip(
+        *(x.reshape(-1, row_length)[:, natural] for x in fields), strict=True
+    ):
         for place in np.flatnonzero(mask):
             visible = np.flatnonzero(until[: place + 1] >= place)
             (sequence,) = made[ids[place]].sequences

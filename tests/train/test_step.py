@@ -45,7 +45,9 @@ def check(model, wanted=None, tolerance=1e-4, **options):
     tiny.assert_close((metrics["loss"], grads), wanted or plain_gradients(model.arch.family), tolerance)
 
 
-@pytest.mark.parametrize(("row_length", "share", "count"), [(512, True, 1), (256, True, 2), (128, True, 4), (128, False, 5)])
+@pytest.mark.parametrize(
+    ("row_length", "share", "count"), [(512, True, 1), (256, True, 2), (128, True, 4), (128, False, 5)]
+)
 def test_micro_batches_and_prompt_sharing_change_nothing(row_length, share, count):
     model = tiny.model()
     spec = tiny.packing(model, row_length, share_prompts=share)

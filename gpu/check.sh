@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# On one GPU, in under 10 minutes: the parity tests, then speed and memory at full-size shapes.
+# It uses random weights and no network. It needs JAX with CUDA, flax, optax, chex, transformers and pytest;
+# the comparisons with transformers also need torch.
+# usage: [PYTHON=python] gpu/check.sh [tests|speed]
+set -uo pipefail
+cd "$(dirname "$0")/.." || exit
+python=${PYTHON:-python3}
+export JAX_PLATFORMS=cuda,cpu PYTHONPATH="$PWD${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+"$python" -c 'import jax; print("JAX", jax.__version__, "on", jax.devices("gpu")[0].device_kind)' || exit
+status=0
+
+if [ "${1:-tests}" = tests ]; then
+  parallel=()
+  "$python" -c 'import xdist' 2>/dev/null && parallel=(-n 6)
+  XLA_PYTHON_CLIENT_PREALLOCATE=false timeout 270 "$python" -m pytest -q "${parallel[@]}" -m "not hub" \
+    tests/kernels tests/models/test_parity.py tests/train/test_step.py \
+    tests/rollout/test_choice.py tests/rollout/test_embedded.py || status=1
+fi
+if [ "${1:-speed}" = speed ]; then
+  XLA_PYTHON_CLIENT_MEM_FRACTION=0.92 timeout 300 "$python" gpu/speed.py || status=1
+fi
+exit $status

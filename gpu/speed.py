@@ -1,0 +1,146 @@
+"""Speed and memory on one device, with random weights: Qwen2.5-1.5B's shapes, and Qwen3-30B-A3B's experts."""
+
+import argparse
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.config import Config, MemoryConfig, ModelConfig, RolloutConfig
+from jaxrl.kernels.grouped import grouped_matmul
+from jaxrl.models import weights
+from jaxrl.models.architecture import read_architecture
+from jaxrl.models.transformer import Params, Transformer
+from jaxrl.rollout.decoder import Decoder
+from jaxrl.rollout.embedded import EmbeddedSampler
+from jaxrl.rollout.types import Sampling, Sequence, Trajectory
+from jaxrl.train import shapes
+from jaxrl.train.learner import Learner, describe_state
+from jaxrl.train.optimizer import TrainState
+from jaxrl.train.packing import pack
+
+QWEN = {
+    "model_type": "qwen2",
+    "vocab_size": 151936,
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
+TINY = {"vocab_size": 256, "hidden_size": 192, "intermediate_size": 64, "num_hidden_layers": 1}
+# Dense bfloat16 TFLOP/s, from the makers' data sheets.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "B200": 2250}
+
+
+def seconds(work: Callable[[], Any], repeats: int = 3) -> float:
+    """The median, after a call that compiles."""
+    times = []
+    for _ in range(repeats + 1):
+        started = time.perf_counter()
+        jax.block_until_ready(work())
+        times.append(time.perf_counter() - started)
+    return float(np.median(times[1:]))
+
+
+def training(model: Transformer, config: Config, prompt: int, peak_tflops: float | None) -> Params:
+    arch, rollout, rng = model.arch, config.rollout, np.random.default_rng(0)
+    new, trajectories = rollout.max_new_tokens, []
+    for _ in range(rollout.prompts_per_step * rollout.samples_per_prompt):
+        ids, zeros = rng.integers(arch.vocab, size=prompt + new, dtype=np.int32), np.zeros(new, np.float32)
+        trajectories.append(Trajectory((Sequence(ids[:prompt], ids[prompt:], zeros, zeros == 0, zeros, "stop"),)))
+    spec = shapes.packing_spec(config, model, prompt)
+    batch = pack(trajectories, rng.normal(size=len(trajectories)), spec)._replace(learning_rate=np.float32(1e-6))
+    described = describe_state(model, config)
+    learner = Learner(
+        model, config, spec.capacity, TrainState(weights.random(described.params), weights.zeros(described.adam)), {}
+    )
+    taken = seconds(lambda: learner.update([batch]))
+
+    # Useful work only: no recomputation, and only the keys that each query sees.
+    micro, in_layers = batch.micro, sum(math.prod(w.shape) for n, w in model.weights.items() if n.startswith("layers."))
+    tokens, pairs = int(micro.real.sum()), int((micro.rows.positions + 1)[micro.real].sum())
+    flops = 6 * (tokens * in_layers + int(micro.loss_mask.sum()) * arch.vocab * arch.width)
+    tflops = (flops + 12 * pairs * arch.layers * arch.heads * arch.head_dim) / taken / 1e12
+    mfu = f"{tflops / peak_tflops:.1%}" if peak_tflops else "unknown (give --peak-tflops)"
+    print(f"train: {tokens / taken:,.0f} tokens/s in rows of {spec.row_length}, {tflops:.1f} TFLOP/s, MFU {mfu}")
+    memory = jax.devices()[0].memory_stats()
+    print(f"peak memory: {memory['peak_bytes_in_use'] / 2**30:.1f} GiB" if memory else "peak memory: not reported here")
+    return learner.state.params
+
+
+def decoding(model: Transformer, config: Config, params: Params, prompt: int, new_tokens: int) -> None:
+    spec = shapes.decoder_spec(config, model, prompt, stop_tokens=())
+    decoder = Decoder(model, spec)
+    worker = SimpleNamespace(decoder=decoder, publish=lambda: decoder.take(params))
+    prompts = np.random.default_rng(0).integers(model.arch.vocab, size=(spec.slots, prompt))
+
+    async def call(method: str, *arguments: Any) -> Any:
+        return attrgetter(method)(worker)(*arguments)
+
+    async def sample() -> None:
+        sampler = EmbeddedSampler(call, spec)
+        await sampler.publish(0)
+        await asyncio.gather(
+            *(sampler.start(sampler.generate(prompts[i // 8], Sampling(new_tokens), (i,))) for i in range(spec.slots))
+        )
+
+    taken = seconds(lambda: asyncio.run(sample()), repeats=1)
+    print(f"decode: {spec.slots * new_tokens / taken:,.0f} tokens/s in {spec.slots} slots, prefill included")
+
+
+def experts(model: Transformer, rows: int, groups: int, width: int, hidden: int) -> None:
+    x = jax.random.normal(jax.random.key(0), (rows, width), jnp.bfloat16)
+    matrices = jax.random.normal(jax.random.key(1), (groups, hidden, width), jnp.bfloat16)
+    rng = np.random.default_rng(0)
+    sizes = jnp.asarray(rng.multinomial(rows, rng.dirichlet(np.full(groups, 4.0))), jnp.int32)
+    ways = {
+        "jaxrl's grouped matmul": partial(grouped_matmul, layout=model.layout),
+        "one dense matmul of the same FLOPs": lambda x, w, _: x @ w[0].T,
+        "jax.lax.ragged_dot": lambda x, w, sizes: jax.lax.ragged_dot(x, w.swapaxes(1, 2), sizes),
+    }
+    for name, matmul in ways.items():
+        both = jax.jit(jax.grad(lambda x, w, sizes, f=matmul: jnp.square(f(x, w, sizes)).sum(), (0, 1)))
+        try:
+            taken = seconds(partial(both, x, matrices, sizes), repeats=9)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            print(f"experts, {name}: out of memory")
+        else:
+            tflops = 6 * rows * width * hidden / taken / 1e12
+            print(f"experts, {name}: {1e3 * taken:.2f} ms forward and backward, {tflops:.1f} TFLOP/s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peak-tflops", type=float, help="of this device in bfloat16, if it is not a known one")
+    parser.add_argument("--remat", default="matmuls")
+    parser.add_argument("--tiny", action="store_true", help="toy sizes, to try this script without a GPU")
+    arguments = parser.parse_args()
+    device, shrink = jax.devices()[0], 64 if arguments.tiny else 1
+    peak = arguments.peak_tflops or next(
+        (peak for name, peak in PEAK_TFLOPS.items() if name in device.device_kind), None
+    )
+    prompt = 256 // shrink + 1
+    config = Config(
+        model=ModelConfig(dtype="bfloat16"),
+        rollout=RolloutConfig(max_new_tokens=1792 // shrink, slots=256 // shrink),
+        memory=MemoryConfig(tokens_per_device=8192 // shrink, remat=arguments.remat),
+    )
+    model = shapes.build_model(config, read_architecture(QWEN | TINY if arguments.tiny else QWEN), [device])
+    decoding(model, config, training(model, config, prompt, peak), prompt, 512 // shrink)
+    experts(model, 8192 * 8 // shrink, 128 // shrink, 2048 // shrink, 768 // shrink)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+"""The real programs, compiled for TPU and lowered for CUDA with neither present."""
+
+import dataclasses
+import json
+import math
+import re
+
+import jax
+import pytest
+
+from jaxrl.flags import load_config
+from jaxrl.models.architecture import read_architecture
+from jaxrl.models.transformer import Transformer
+from jaxrl.train import ahead, shapes
+from tests import tiny
+
+SIZES = {"hidden_size": 256, "head_dim": 128, "moe_intermediate_size": 256, "num_hidden_layers": 6, "vocab_size": 8192}
+ARCH = read_architecture(tiny.hf_config("qwen3_moe", **SIZES))
+
+
+def configure(**settings):
+    settings = {"model.dtype": "bfloat16", "memory.remat": "full", "memory.tokens_per_device": 512} | settings
+    return load_config("dapo", [f"--config.{key.replace('__', '.')}={value}" for key, value in settings.items()])
+
+
+def compile_for_tpu(config, arch=ARCH, topology="v6e:4x4", slices=1):
+    pytest.importorskip("libtpu", reason="needs the tpu extra")
+    model = shapes.build_model(config, arch, ahead.tpu_devices(topology, slices))
+    return model, ahead.trace_train_step(model, config, shapes.packing_spec(config, model, 100)).lower().compile()
+
+
+def test_the_step_compiles_for_tpu_with_fused_kernels_and_no_large_gather():
+    _, compiled = compile_for_tpu(
+        configure(mesh__expert=2, mesh__context=2, mesh__tensor=2, algorithm__routing_replay=True)
+    )
+    program = compiled.as_text()
+    calls = [line for line in program.splitlines() if "tpu_custom_call" in line]
+    for kernel in ("splash_mha_fwd", "splash_mha_dkv", "splash_mha_dq", "gmm", "tgmm"):
+        assert any(kernel in line for line in calls), kernel
+    gathers = [
+        math.prod(map(int, dims.split(","))) for dims in re.findall(r"= \w+\[([\d,]+)\]\S* all-gather\(", program)
+    ]
+    assert "all-to-all" in program
+    # Under a device's stack of one expert matrix, and far under its logits.
+    assert 0 < max(gathers) < 6 * 4 * 128 * 256 < 512 * 4096
+
+
+def test_host_memory_lowers_the_peak_on_two_tpu_slices():
+    arch = read_architecture(tiny.hf_config("qwen3", **SIZES | {"hidden_size": 1024, "intermediate_size": 4096}))
+    levers = {"memory__offload_optimizer": True, "memory__offload_frozen": True, "memory__remat": "offload"}
+
+    def on_device(**settings):
+        model, compiled = compile_for_tpu(configure(**settings), arch, "v6e:2x2", slices=2)
+        assert [{device.slice_index for device in part.flat} for part in model.layout.mesh.devices] == [{0}, {1}]
+        return compiled.memory_analysis().argument_size_in_bytes
+
+    plain = on_device()
+    assert on_device(**levers) < 0.35 * plain
+    assert on_device(model__lora_rank=8, **levers) < 0.02 * plain
+
+
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
+def test_the_step_lowers_for_cuda_with_fused_kernels():
+    config = configure(mesh__expert=2, mesh__context=2, mesh__tensor=2)
+    model = Transformer(ARCH, dataclasses.replace(shapes.build_model(config, ARCH).layout, platform="gpu"))
+    program = ahead.trace_train_step(model, config, shapes.packing_spec(config, model, 100)).lower(
+        lowering_platforms=("cuda",)
+    )
+    calls = [line for line in program.as_text().splitlines() if "custom_call" in line and "triton" in line]
+    for kernel in (
+        "forward_flash",
+        "query_gradient_flash",
+        "key_gradient_flash",
+        "grouped_matmul",
+        "grouped_weight_gradient",
+    ):
+        assert any(kernel in line for line in calls), kernel
+
+
+@pytest.mark.parametrize("preset", ["qwen3-8b", "qwen3-30b-a3b"])
+def test_each_preset_lowers(shared_data, preset):
+    config = load_config(f"dapo:{preset}")
+    arch = read_architecture(json.loads((shared_data / "models" / preset / "config.json").read_text()))
+    model = shapes.build_model(config, arch, jax.devices())
+    spec = shapes.packing_spec(config, model, config.data.max_prompt_tokens)
+    assert spec.row_length == 8192
+    assert ahead.trace_train_step(model, config, spec).lower().as_text()
