@@ -16,7 +16,8 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
 import jax
 
 jax.config.update("jax_num_cpu_devices", 16)
-jax.config.update("jax_default_matmul_precision", "highest")
+if os.environ["JAX_PLATFORMS"] != "cpu":
+    jax.config.update("jax_default_matmul_precision", "highest")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -53,7 +53,8 @@ def test_a_run_learns_and_logs_every_step(finished):
     )
     assert max(line["mismatch/max_logprob_gap"] or 0 for line in lines[1:]) < 1e-4
     assert lines[1]["reward/parts/share"] == lines[1]["reward/mean"]
-    assert lines[1]["compiles"] > 0 and not any(line["compiles"] for line in lines[2:])
+    # Warm-up ends with the first checkpoint, for which Orbax compiles a few slices.
+    assert lines[1]["compiles"] > 0 and not any(line["compiles"] for line in lines[3:])
     assert len(runs.lines(finished / "evaluations" / "step_000012.jsonl")) == 8 * 4
     assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["10", "12", "5"]
 

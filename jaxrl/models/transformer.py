@@ -1,6 +1,7 @@
 """The decoder, and its passes as pure functions of a flat dict of weights."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -52,6 +53,22 @@ class Rows(NamedTuple):
         """[rows, row length] of tokens that see only themselves. They differ, so as not to crowd one expert."""
         places = np.tile(np.arange(shape[1], dtype=np.int32), (shape[0], 1))
         return Rows(places % vocab, np.zeros(shape, np.int32), places)
+
+
+class _Tapped(NamedTuple):
+    """A weight whose gradient goes to `tap`, an array of another type."""
+
+    value: jax.Array
+    tap: jax.Array
+
+
+@jax.custom_jvp
+def _read_tapped(value: jax.Array, tap: jax.Array) -> jax.Array:
+    # Without the barrier, XLA moves the cast out of the scan and holds a second copy of every layer.
+    return lax.optimization_barrier(value).astype(tap.dtype)
+
+
+_read_tapped.defjvps(None, lambda d_tap, *_: d_tap)
 
 
 class Block(nnx.Module):
@@ -108,6 +125,21 @@ class Transformer:
     def is_trained(self, name: str) -> bool:
         return not self.lora.rank or ".lora_" in name
 
+    def value_and_grad(self, function: Callable[[Params], Any], params: Params) -> tuple[Any, Params]:
+        """`jax.value_and_grad(function, has_aux=True)(params)`, but the layers' matrices get theirs in the compute type.
+
+        That is the type they are computed in, so nothing is lost. Plain autodiff would widen them to float32 while the
+        activations are still held, at the peak of memory.
+        """
+        dtype = self.layout.dtype
+        narrow = [n for n, w in params.items() if n.startswith("layers.") and w.ndim > 2 and w.dtype != dtype]
+        taps = {name: jnp.zeros(params[name].shape, dtype) for name in narrow}  # never read, so never allocated
+
+        def through_taps(inputs: Params) -> Any:
+            return function(inputs | {name: _Tapped(params[name], inputs[name]) for name in narrow})
+
+        return jax.value_and_grad(through_taps, has_aux=True)(params | taps)
+
     def logprobs(
         self, params: Params, rows: Rows, targets: jax.Array, needed: jax.Array, temperature: float
     ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
@@ -148,7 +180,8 @@ class Transformer:
             return packed_attention(q, k, v, rows.visible_until, self.layout), (k, v) if keep_kv else None
 
         def layer(x: jax.Array, inputs: tuple[Params, Any]) -> tuple[jax.Array, Any]:
-            block = _bind(self._block, _on_device(inputs[0]))
+            params = {name: _read_tapped(*w) if isinstance(w, _Tapped) else w for name, w in inputs[0].items()}
+            block = _bind(self._block, _on_device(params))
             x, kept, routes = block(checkpoint_name(x, "input"), by, attend, inputs[1], self.layout)
             return x, (kept, routes)
 

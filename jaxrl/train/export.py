@@ -20,6 +20,7 @@ from jaxrl.models.layers import Lora
 from jaxrl.models.source import INDEX_FILE, Source, stored_tensors
 from jaxrl.models.transformer import Transformer
 from jaxrl.parallel.mesh import build_mesh
+from jaxrl.parallel.process import configure_process
 from jaxrl.parallel.sharding import Layout
 from jaxrl.train import checkpoints
 
@@ -28,6 +29,7 @@ SHARD_BYTES = 4 * 2**30
 
 def export(run_dir: str, out: str, step: int | None = None, dtype: str = "float32") -> epath.Path:
     """Writes `out`, which appears only when whole. Returns the checkpoint that it read."""
+    configure_process()
     checkpoint, target = checkpoints.find(run_dir, step), Path(out).expanduser().resolve()
     if "://" in out or (target.exists() and (target.is_file() or any(target.iterdir()))):
         raise UserError(f"{out} must be a new or empty local folder.")

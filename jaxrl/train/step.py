@@ -36,10 +36,12 @@ def gradients(
 
     def micro_gradients(i: jax.Array | int) -> tuple[Params, Metrics]:
         micro = jax.tree.map(lambda x: x[i], batch.micro)
-        grads, sums = jax.grad(lambda p: _loss_sum(model, config, p | frozen, micro, batch, weights), has_aux=True)(
-            params
+        (_, sums), grads = model.value_and_grad(
+            lambda p: _loss_sum(model, config, p | frozen, micro, batch, weights), params
         )
-        return {name: model.layout.constrain(g, *model.weights[name].axes) for name, g in grads.items()}, sums
+        return {
+            name: model.layout.constrain(g, *model.weights[name].axes).astype(jnp.float32) for name, g in grads.items()
+        }, sums
 
     def accumulate(i: jax.Array, totals: tuple[Params, Metrics]) -> tuple[Params, Metrics]:
         grads, sums = micro_gradients(i)

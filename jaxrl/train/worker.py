@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 from etils import epath
 
 from jaxrl.config import Config
@@ -21,6 +22,8 @@ class Worker:
     def __init__(self, config: Config) -> None:
         self.config, self.source = config, Source(config.model.path)
         self.model = build_model(config, self.source.arch)
+        if config.model.dtype == "float32" and self.model.layout.platform != "cpu":
+            jax.config.update("jax_default_matmul_precision", "highest")  # the default rounds the operands
 
     def load_for_training(self, spec: DecoderSpec, capacity: int, start: epath.Path | None, resume: bool) -> None:
         model, config = self.model, self.config

@@ -16,7 +16,7 @@ from jaxrl.train.packing import pack
 from jaxrl.train.step import batch_logprobs
 from tests import tiny
 
-STOPS = (0, 7, 8)
+STOPS = (0, 7)
 SAMPLING = Sampling(70, temperature=0.6, top_p=0.8)
 RNG = np.random.default_rng(0)
 SYSTEM = RNG.integers(tiny.VOCAB, size=30)

@@ -7,6 +7,7 @@ import re
 
 import jax
 import pytest
+from jax.experimental.pallas import triton
 
 from jaxrl.flags import load_config
 from jaxrl.models.architecture import read_architecture
@@ -60,7 +61,10 @@ def test_host_memory_lowers_the_peak_on_two_tpu_slices():
 
 
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
-def test_the_step_lowers_for_cuda_with_fused_kernels():
+def test_the_step_lowers_for_cuda_with_fused_kernels(monkeypatch):
+    if hasattr(triton, "get_gpu_info"):  # newer JAX asks which GPU it is lowering for
+        h100 = triton.get_gpu_info_from_version(triton.GpuVersion.H100)
+        monkeypatch.setattr("jax._src.gpu_info.get_gpu_info", lambda: h100)
     config = configure(mesh__expert=2, mesh__context=2, mesh__tensor=2)
     model = Transformer(ARCH, dataclasses.replace(shapes.build_model(config, ARCH).layout, platform="gpu"))
     program = ahead.trace_train_step(model, config, shapes.packing_spec(config, model, 100)).lower(

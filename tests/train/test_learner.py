@@ -84,7 +84,7 @@ def test_later_updates_are_measured_against_the_weights_that_sampled():
     updates = learner(model, Config(algorithm=AlgorithmConfig(mini_batches=2, epochs=2))).update(halves)
     assert [bool(update["clipped"]) for update in updates] == [False, True, True, True]
     # The gap is between the old log-probabilities and the sampler's, so it must not move with the weights.
-    assert [u["gap"] for u in updates[2:]] == pytest.approx([u["gap"] for u in updates[:2]], rel=1e-5)
+    assert [float(u["gap"]) for u in updates[2:]] == pytest.approx([float(u["gap"]) for u in updates[:2]], rel=1e-5)
 
 
 def test_nothing_compiles_after_the_first_step_and_an_empty_batch_still_steps():
