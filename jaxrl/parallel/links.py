@@ -38,8 +38,8 @@ class _Peer:
     def send(self, kind: str, content: Any) -> None:
         # A broken connection is reported by the thread that reads it.
         with self.sending, suppress(OSError):
-            if self.connection:
-                self.connection.send((kind, content))
+            if connection := self.connection:
+                connection.send((kind, content))
 
 
 class Links:
@@ -112,6 +112,7 @@ class Links:
             try:
                 kind, content = connection.recv()
             except (EOFError, OSError):
+                peer.connection = None
                 if not self._ended.is_set():
                     self._exit_all(f"{peer.name} has gone: its connection closed.")
                 return
@@ -154,7 +155,8 @@ class Links:
         print(f"Error: {message} Exiting; start all hosts again to resume.", file=sys.stderr, flush=True)
         for peer in self._peers.values():
             _in_background(lambda peer=peer: peer.send("exit", message))
-        time.sleep(0.5)  # the others must hear the cause before JAX's coordinator goes
+        # The others must hear the cause before JAX's coordinator goes. Once it has gone, JAX aborts them.
+        time.sleep(0.5 if any(peer.connection for peer in self._peers.values()) else 0)
         os._exit(1)
 
 

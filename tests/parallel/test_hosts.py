@@ -57,7 +57,10 @@ def test_two_hosts_train_stop_die_and_resume_to_the_result_of_one(start_hosts, t
         reach(done + 1, hosts[0])
         hosts[victim].kill()
         killed_at = time.monotonic()
-        assert f"Host {victim}" in runs.finish(hosts[1 - victim], 1).partition("Error: ")[2]
+        errors = hosts[1 - victim].communicate(timeout=400)[1]
+        assert hosts[1 - victim].returncode != 0
+        # Host 0 takes JAX's coordinator with it, and JAX's own message may then come first.
+        assert f"Error: Host {victim}" in errors or (victim == 0 and "another task died" in errors), errors
         assert time.monotonic() - killed_at < TIMEOUT
 
     for process in start_hosts(steps=steps):
