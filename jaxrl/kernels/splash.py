@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,6 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel import SplashAttentionKernel
-from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 
 from jaxrl.parallel.sharding import Layout, row_order
 
@@ -23,7 +23,7 @@ def splash_attention(
     kernel = _kernel(len(k), q.shape[1], layout.context, layout.interpret)
     shard = lax.axis_index("context")
 
-    def own_part(info: MaskInfo) -> MaskInfo:
+    def own_part(info: Any) -> Any:
         # The kernel's tables cover the whole row: [heads, query blocks, key blocks].
         tables = {name: getattr(info, name) for name in ("data_next", "mask_next", "block_mask")}
         parts = {
@@ -37,7 +37,8 @@ def splash_attention(
     kernel = SplashAttentionKernel(*infos, **kernel.kwargs)
     segments = splash.SegmentIds(q=visible_until[places], kv=visible_until)
     q = (q.astype(jnp.float32) * q.shape[-1] ** -0.5).astype(q.dtype)
-    return kernel(q.swapaxes(0, 1), k.swapaxes(0, 1), v.swapaxes(0, 1), segment_ids=segments).swapaxes(0, 1)
+    out: Any = kernel(q.swapaxes(0, 1), k.swapaxes(0, 1), v.swapaxes(0, 1), segment_ids=segments)
+    return out.swapaxes(0, 1)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -166,9 +167,8 @@ class Transformer:
         x, new_cache, all_routes = ends.embed(tokens, layout), [], []
         for i, old in enumerate(cache):
             block = _bind(self._block, {name: stack[i] for name, stack in _layer_params(params).items()})
-            x, new, routes = block(
-                x, by, lambda *qkv, old=old: cached_attention(*qkv, old, positions, layout), None, layout
-            )
+            attend = partial(cached_attention, cache=old, positions=positions, layout=layout)
+            x, new, routes = block(x, by, attend, None, layout)
             new_cache.append(new)
             all_routes.append(routes)
         return self._logits(ends, x, layout), new_cache, jnp.stack(all_routes) if self.arch.experts else None

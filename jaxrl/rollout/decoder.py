@@ -74,7 +74,8 @@ class Decoder:
 
     def release(self) -> None:
         """Frees the devices' memory for training."""
-        self._params = self._weights = self._cache = self._staged = None
+        self._params: Params | None = None
+        self._weights = self._cache = self._staged = None
 
     def take(self, params: Params) -> None:
         self.release()

@@ -76,9 +76,7 @@ class Learner:
             full[: len(x)] = x
             return layout.put(full, None, "tokens")
 
-        batch = jax.tree.map(layout.put, batch._replace(micro=None))._replace(
-            micro=jax.tree.map(at_capacity, batch.micro)
-        )  # type: ignore[arg-type]
+        batch = Batch(jax.tree.map(at_capacity, batch.micro), *map(layout.put, batch[1:]))
         old = reference = None
         if algorithm.epochs > 1 or not first:
             old = self._logprobs(self.state.params | self.frozen, batch)

@@ -66,7 +66,8 @@ class Loop:
         ]
         self.folder.write_responses("trajectories", step, records)
         self.display.show_responses(step, records)
-        metrics = update_metrics(batches, updates) | collection_metrics(groups) | {"reward/overlong_penalty": penalty}
+        metrics = update_metrics(batches, updates) | collection_metrics(groups)
+        metrics["reward/overlong_penalty"] = penalty
         times = {
             "time/sample": sampled - started,
             "time/train": trained - sampled,

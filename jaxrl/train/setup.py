@@ -45,7 +45,7 @@ class Setup:
             config, self.model, max(p.longest_prompt for p in loaded), self._stop_tokens()
         )
         self.description = describe_run(
-            config, self.source.fingerprint(), self.problems.fingerprint if training else ""
+            config, self.source.fingerprint(), self.problems.fingerprint if self.problems else ""
         )
         self._example = self.tokenizer.decode(loaded[0][0].tokens.tolist())
 

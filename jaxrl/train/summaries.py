@@ -56,7 +56,7 @@ def update_metrics(batches: Sequence[Batch], updates: Sequence[dict[str, Any]]) 
     if "kl" in updates[0]:
         metrics["kl"] = per_token("kl")
     if "expert_tokens" in updates[0]:
-        load = sum(update["expert_tokens"] for update in updates)
+        load = np.sum([update["expert_tokens"] for update in updates], axis=0)
         metrics["moe/max_load"] = float((load.max(1) / load.mean(1)).max()) if tokens else None
         metrics["moe/idle_experts"] = float((load == 0).mean()) if tokens else None
     return metrics

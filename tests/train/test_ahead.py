@@ -11,8 +11,10 @@ from jax.experimental.pallas import triton
 
 from jaxrl.flags import load_config
 from jaxrl.models.architecture import read_architecture
-from jaxrl.models.transformer import Transformer
+from jaxrl.models.transformer import Rows, Transformer
+from jaxrl.rollout.decoder import BURST, Decoder, Slots
 from jaxrl.train import ahead, shapes
+from jaxrl.train.learner import describe_frozen, describe_state
 from tests import tiny
 
 SIZES = {"hidden_size": 256, "head_dim": 128, "moe_intermediate_size": 256, "num_hidden_layers": 6, "vocab_size": 8192}
@@ -58,6 +60,27 @@ def test_host_memory_lowers_the_peak_on_two_tpu_slices():
     plain = on_device()
     assert on_device(**levers) < 0.35 * plain
     assert on_device(model__lora_rank=8, **levers) < 0.02 * plain
+
+
+def test_the_sampler_compiles_for_tpu():
+    pytest.importorskip("libtpu", reason="needs the tpu extra")
+    config = configure(mesh__expert=2, algorithm__routing_replay=True, model__lora_rank=8, memory__offload_frozen=True)
+    model = shapes.build_model(config, dataclasses.replace(ARCH, layers=1), ahead.tpu_devices("v6e:2x2"))
+    spec, layout = shapes.decoder_spec(config, model, 100, (0,)), model.layout
+    decoder, params = Decoder(model, spec), describe_state(model, config).params | describe_frozen(model, config)
+
+    def outputs(program, *arguments):
+        return program.lower(*arguments).compile().out_info
+
+    def array(dtype, *shape):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding(*["tokens"][: len(shape)]))
+
+    tokens, whole, real = array("int32", spec.rows * spec.prefill_row), array("int32", 32), array("float32", 32)
+    staged, _ = outputs(decoder._prefill, params, Rows(tokens, tokens, tokens))
+    cache = outputs(decoder._admit, outputs(decoder._empty_cache), staged, array("int32", 32, 100))
+    slots = Slots(whole, whole, whole, array("uint32", 32, 2), real, whole, real)
+    after, burst = outputs(decoder._decode, outputs(decoder._unstack, params), cache, slots, array("int32"))
+    assert after[0][0].sharding == cache[0][0].sharding and burst.routes.shape == (BURST, 32, 1, 2)
 
 
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
