@@ -7,7 +7,8 @@ takes SmolLM2-135M-Instruct from about 10% to over 45% on held-out arithmetic, i
     configs/dapo.py:qwen3-8b         a TPU v6e-16
     configs/dapo.py:qwen3-30b-a3b    a TPU v5p-64, with routing replay
 
-train on DAPO-Math-17k at 8,192 tokens. They have been compiled for that hardware, but not run on it.
+train on DAPO-Math-17k at 8,192 tokens, and need a run_dir that all hosts share. They have not run on that hardware;
+docs/performance.md has the TPU compiler's figures for them.
 """
 
 from jaxrl.config import (
@@ -16,6 +17,7 @@ from jaxrl.config import (
     Config,
     DataConfig,
     EvalConfig,
+    HostsConfig,
     MemoryConfig,
     ModelConfig,
     OptimizerConfig,
@@ -75,7 +77,8 @@ def qwen3_8b() -> Config:
         optimizer=OptimizerConfig(learning_rate=1e-6, warmup_steps=20, weight_decay=0.1),
         memory=MemoryConfig(tokens_per_device=8192),
         eval=EvalConfig(every=10, samples_per_prompt=32, top_p=0.7),
-        checkpoint=CheckpointConfig(every=5),
+        checkpoint=CheckpointConfig(every=1),
+        hosts=HostsConfig(coordinator="auto"),
     )
     config.algorithm.overlong_buffer, config.algorithm.mini_batches = 1024, 16
     return config

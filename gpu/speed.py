@@ -64,7 +64,7 @@ def training(model: Transformer, config: Config, prompt: int, peak_tflops: float
     learner = Learner(
         model, config, spec.capacity, TrainState(weights.random(described.params), weights.zeros(described.adam)), {}
     )
-    taken = seconds(lambda: learner.update([batch]))
+    taken = seconds(lambda: (learner.stage(batch), learner.update()))
 
     # Useful work only: no recomputation, and only the keys that each query sees.
     micro, in_layers = batch.micro, sum(math.prod(w.shape) for n, w in model.weights.items() if n.startswith("layers."))

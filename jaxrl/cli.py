@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
@@ -88,6 +89,7 @@ def _evaluate(arguments: argparse.Namespace, overrides: list[str]) -> None:
 
 
 def _export(arguments: argparse.Namespace, _: list[str]) -> None:
+    os.environ["JAX_PLATFORMS"] = "cpu"  # the accelerators may be busy with the run itself
     from jaxrl.train.export import export
 
     checkpoint = export(arguments.run_dir, arguments.out, arguments.step, arguments.dtype)

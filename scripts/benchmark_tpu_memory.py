@@ -5,16 +5,18 @@ JAX_PLATFORMS=cpu python scripts/benchmark_tpu_memory.py [--models FOLDER] [CASE
 
 import argparse
 import math
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 from huggingface_hub import hf_hub_download
 
+from jaxrl.config import Config
 from jaxrl.flags import load_config
 from jaxrl.models.architecture import read_architecture
 from jaxrl.models.source import read_json
+from jaxrl.models.transformer import Transformer
+from jaxrl.rollout.decoder import Decoder
 from jaxrl.train import ahead, shapes
 from jaxrl.train.learner import describe_state
 
@@ -29,7 +31,7 @@ class Case(NamedTuple):
     maxtext_gib: float | None = None  # MaxText 0.2.7's pre-training step, as recorded with JAX 0.12.1's compiler
 
 
-LONG = ("--config.mesh.context=4", "--config.rollout.max_new_tokens=31744")
+LONG = ("--config.mesh.context=4", "--config.rollout.max_new_tokens=31744", "--config.rollout.slots=256")
 CASES = {
     "8b": Case("qwen3-8b", "v6e:4x4", maxtext_gib=12.21),
     "8b-accumulating": Case("qwen3-8b", "v6e:4x4", accumulate=True),
@@ -39,47 +41,63 @@ CASES = {
 }
 
 
-def largest_gather(program: str) -> tuple[int, ...]:
-    results = re.findall(r"= (.*?) all-gather(?:-start)?\(", program)
-    found = [tuple(map(int, dims.split(","))) for result in results for dims in re.findall(r"\w\[([\d,]+)\]", result)]
-    return max(found, key=math.prod)
-
-
-def measure(case: Case, models: Path | None, flags: list[str], dump: Path | None) -> float:
-    """Prints the case's figures. Returns the peak less the weights and Adam's state."""
+def build(case: Case, models: Path | None, flags: list[str]) -> tuple[Config, Transformer]:
     config = load_config(f"dapo:{case.preset}", [*case.flags, *flags])
     file = models / case.preset / "config.json" if models else Path(hf_hub_download(config.model.path, "config.json"))
-    model = shapes.build_model(config, read_architecture(read_json(file)), ahead.tpu_devices(case.topology))
+    return config, shapes.build_model(config, read_architecture(read_json(file)), ahead.tpu_devices(case.topology))
+
+
+def weights_gib(model: Transformer, config: Config) -> float:
+    described = describe_state(model, config).params.values()
+    return sum(4 * math.prod(like.sharding.shard_shape(like.shape)) for like in described) / GIB
+
+
+def measure_sampler(config: Config, model: Transformer) -> None:
+    spec = shapes.decoder_spec(config, model, config.data.max_prompt_tokens, stop_tokens=(0,))
+    decode = Decoder(model, spec).compile(describe_state(model, config).params)["decode"]
+    peak = decode.memory_analysis().peak_memory_in_bytes / GIB + 3 * weights_gib(model, config)
+    print(f"  decoding in {spec.slots} slots: peak {peak:.2f} GiB, with the trainer's weights and Adam", flush=True)
+
+
+def measure(case: Case, config: Config, model: Transformer, dump: Path | None) -> float:
+    """Prints the case's figures. Returns its activations: the peak less weights, Adam's state and gradients."""
     spec = shapes.packing_spec(config, model, config.data.max_prompt_tokens)
     compiled = ahead.trace_train_step(model, config, spec, None if case.accumulate else 1).lower().compile()
     if dump:
         dump.write_text(compiled.as_text())
 
-    described = describe_state(model, config).params.values()
-    weights = sum(4 * math.prod(like.sharding.shard_shape(like.shape)) for like in described) / GIB
-    peak, gather = compiled.memory_analysis().peak_memory_in_bytes / GIB, largest_gather(compiled.as_text())
+    weights = weights_gib(model, config)
+    peak, gather = compiled.memory_analysis().peak_memory_in_bytes / GIB, ahead.largest_gather(compiled.as_text())
     versus = f", {peak / case.maxtext_gib:.2f}x MaxText's {case.maxtext_gib}" if case.maxtext_gib else ""
     print(f"{case.preset} on {case.topology}, rows of {spec.row_length}, accumulating: {case.accumulate}")
-    print(f"  peak {peak:.2f} GiB{versus}; weights and Adam {3 * weights:.2f}; the rest {peak - 3 * weights:.2f}")
+    print(f"  peak {peak:.2f} GiB{versus}; weights and Adam {3 * weights:.2f}; activations {peak - 4 * weights:.2f}")
 
     stack = max(math.prod(w.shape) for n, w in model.weights.items() if n.startswith("layers."))
     layer, logits = stack // model.arch.layers, spec.row_length // spec.context * model.arch.vocab
     print(f"  largest all-gather {gather}: {math.prod(gather) / layer:.2f}x one layer's largest weight", flush=True)
     if math.prod(gather) >= min(4 * layer, logits):
         raise SystemExit("That gather is as large as several layers' weights, or as the logits.")
-    return peak - 3 * weights
+    return peak - 4 * weights
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"default: {' '.join(CASES)}")
     parser.add_argument("--models", type=Path, help="holds PRESET/config.json; default: fetch them from the hub")
+    parser.add_argument("--sampler", action="store_true", help="compile the sampler instead of the train step")
     parser.add_argument("--dump", type=Path, help="write the last compiled program here")
     arguments, flags = parser.parse_known_args()
     print(f"JAX {jax.__version__}")
-    rest = {name: measure(CASES[name], arguments.models, flags, arguments.dump) for name in arguments.cases or CASES}
+    rest = {}
+    for name in arguments.cases or CASES:
+        config, model = build(CASES[name], arguments.models, flags)
+        if arguments.sampler:
+            print(name)
+            measure_sampler(config, model)
+        else:
+            rest[name] = measure(CASES[name], config, model, arguments.dump)
     if {"30b", "30b-32k"} <= set(rest):
-        print(f"Memory besides weights and Adam, 32k with context 4 over 8k: {rest['30b-32k'] / rest['30b']:.2f}x")
+        print(f"Activations, 32k with context 4 over 8k: {rest['30b-32k'] / rest['30b']:.2f}x")
 
 
 if __name__ == "__main__":

@@ -46,8 +46,8 @@ def mix_experts(x: jax.Array, routes: jax.Array, gates: jax.Array, experts: Expe
         results = _run_sorted(_swap(_move(x, sent, slot)), _swap(expert), experts, local_experts)
         return combine(_move(_swap(results), slot, sent))
 
-    # All devices take the same branch: each has collectives in it.
-    longest_queue = lax.pmax(sizes.max(), ("replica", "data", "expert", "context"))
+    # All devices of a replica take the same branch: each has collectives in it.
+    longest_queue = lax.pmax(sizes.max(), ("data", "expert", "context"))
 
     @jax.checkpoint
     def overflow(turn: jax.Array) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 
@@ -10,6 +11,11 @@ from jaxrl.kernels.grouped import grouped_matmul
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.layers import Matrix
 from jaxrl.parallel.sharding import Layout, gathered, spec
+
+
+def route_type(experts: int) -> np.dtype:
+    """Recorded routes are most of a batch's bytes, so they get the smallest type that holds them."""
+    return np.min_scalar_type(experts - 1)
 
 
 class Experts(nnx.Module):

@@ -127,7 +127,7 @@ class Transformer:
         return not self.lora.rank or ".lora_" in name
 
     def value_and_grad(self, function: Callable[[Params], Any], params: Params) -> tuple[Any, Params]:
-        """`jax.value_and_grad(function, has_aux=True)(params)`, but the layers' matrices get theirs in the compute type.
+        """Like `jax.value_and_grad` with `has_aux`, but the layers' matrices get theirs in the compute type.
 
         That is the type they are computed in, so nothing is lost. Plain autodiff would widen them to float32 while the
         activations are still held, at the peak of memory.

@@ -5,6 +5,7 @@ and ends the process with a message that names the host.
 """
 
 import os
+import pickle
 import queue
 import secrets
 import sys
@@ -22,6 +23,7 @@ import jax
 from jax._src.distributed import global_state  # its key-value store has no public name
 
 from jaxrl.errors import Stopped, UserError
+from jaxrl.parallel.cluster import bind_host
 
 _HEARTBEAT_SECONDS = 0.25
 
@@ -35,11 +37,11 @@ class _Peer:
     level_at: float = field(default_factory=time.monotonic)  # when it last had finished as many as any host
     sending: threading.Lock = field(default_factory=threading.Lock)
 
-    def send(self, kind: str, content: Any) -> None:
-        # A broken connection is reported by the thread that reads it.
-        with self.sending, suppress(OSError):
-            if connection := self.connection:
-                connection.send((kind, content))
+    def send(self, message: bytes, *, wait: bool = True) -> None:
+        if (connection := self.connection) and self.sending.acquire(blocking=wait):
+            with suppress(OSError):  # a broken connection is reported by the thread that reads it
+                connection.send_bytes(message)
+            self.sending.release()
 
 
 class Links:
@@ -94,7 +96,7 @@ class Links:
             connection.send((self.index, self._me.name))
             return self._attach(self._peers[0], connection)
         secret = secrets.token_hex()
-        with Listener((host, 0), backlog=len(self._peers), authkey=secret.encode()) as listener:
+        with Listener((bind_host(host), 0), backlog=len(self._peers), authkey=secret.encode()) as listener:
             store.key_value_set("jaxrl/leader", f"{listener.address[1]} {secret}")
             while not all(peer.connection for peer in self._peers.values()):
                 with suppress(AuthenticationError, EOFError, ConnectionError):
@@ -128,10 +130,9 @@ class Links:
 
     def _beat(self) -> None:
         while not self._ended.wait(_HEARTBEAT_SECONDS):
+            heartbeat = pickle.dumps(("heartbeat", (self._me.finished, self.stop_signal)))
             for peer in self._peers.values():
-                # A peer that has stopped reading must not hold up the heartbeats of the rest.
-                if not peer.sending.locked():
-                    peer.send("heartbeat", (self._me.finished, self.stop_signal))
+                peer.send(heartbeat, wait=False)  # a peer that has stopped reading must not hold up the rest
 
     def _watch(self) -> None:
         limit = f"{self._timeout:g} s (hosts.timeout)"
@@ -147,14 +148,15 @@ class Links:
                     self._exit_all(f"{host.name} has been behind the others for {limit}.")
 
     def _send_all(self, kind: str, content: Any) -> None:
+        message = pickle.dumps((kind, content), pickle.HIGHEST_PROTOCOL) if self._peers else b""
         for peer in self._peers.values():
-            peer.send(kind, content)
+            peer.send(message)
 
     def _exit_all(self, message: str) -> NoReturn:
         self._exiting.acquire()  # never released: the first cause is the one reported
         print(f"Error: {message} Exiting; start all hosts again to resume.", file=sys.stderr, flush=True)
         for peer in self._peers.values():
-            _in_background(lambda peer=peer: peer.send("exit", message))
+            _in_background(lambda peer=peer: peer.send(pickle.dumps(("exit", message))))
         # The others must hear the cause before JAX's coordinator goes. Once it has gone, JAX aborts them.
         time.sleep(0.5 if any(peer.connection for peer in self._peers.values()) else 0)
         os._exit(1)

@@ -10,11 +10,12 @@ import jax
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
-def configure_process() -> None:
+def configure_process(shared_folder: str | None = None) -> None:
+    """Only one host writes the compile cache, so several hosts keep it in a folder that they share."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it advises installing torch
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl" / "xla"
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+        own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
+        jax.config.update("jax_compilation_cache_dir", f"{shared_folder or own}/xla")
 
 
 def keep_freed_memory() -> None:

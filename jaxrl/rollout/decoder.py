@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxrl.kernels.cache import CACHE_AXES, LayerCache, cache_length
+from jaxrl.models.moe import route_type
 from jaxrl.models.transformer import Params, Rows, Transformer
 from jaxrl.parallel.sharding import gathered, spec
 from jaxrl.rollout.choice import choose_tokens
@@ -46,6 +47,10 @@ class Slots(NamedTuple):
     temperature: Any
     top_k: Any
     top_p: Any
+
+
+IDLE = Slots(token=0, position=0, remaining=0, seed=(0, 0), temperature=1.0, top_k=0, top_p=1.0)
+SLOT_TYPES = Slots(np.int32, np.int32, np.int32, np.uint32, np.float32, np.int32, np.float32)
 
 
 class Burst(NamedTuple):
@@ -97,6 +102,23 @@ class Decoder:
         self._cache, burst = self._decode(self._weights, self._cache, self._put(slots), pause)
         return jax.device_get(burst)
 
+    def compile(self, params: Params) -> dict[str, Any]:
+        """Compiles the three programs from a description of the weights, for devices that need not be present."""
+        layout, slots = self.model.layout, self.spec.slots
+
+        def array(dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding(*["tokens"][: len(shape)]))
+
+        tokens = array(np.int32, self.spec.rows * self.spec.prefill_row)
+        prefill = self._prefill.lower(params, Rows(tokens, tokens, tokens)).compile()
+        cache, weights = self._empty_cache.lower().compile().out_info, self._unstack.lower(params).compile().out_info
+        admit = self._admit.lower(
+            cache, prefill.out_info[0], array(np.int32, slots, self.spec.longest_prompt)
+        ).compile()
+        state = Slots(*(array(kind, slots, *np.shape(idle)) for kind, idle in zip(SLOT_TYPES, IDLE, strict=True)))
+        decode = self._decode.lower(weights, cache, state, array(np.int32)).compile()
+        return {"prefill": prefill, "admit": admit, "decode": decode}
+
     def _put(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: self.model.layout.put(x, "tokens"), tree)
 
@@ -125,9 +147,11 @@ def _empty_cache(model: Transformer, decoder_spec: DecoderSpec) -> list[LayerCac
 
 def _prefill(model: Transformer, decoder_spec: DecoderSpec, params: Params, rows: Rows) -> tuple[LayerCache, Any]:
     staged, routes = model.prefill(params, rows)
-    return staged, routes.swapaxes(0, 1).astype(
-        jnp.int16
-    ) if routes is not None and decoder_spec.record_routes else None
+    return staged, _recorded(model, routes) if decoder_spec.record_routes else None
+
+
+def _recorded(model: Transformer, routes: Any) -> jax.Array:
+    return routes.swapaxes(0, 1).astype(route_type(model.arch.experts))
 
 
 def _admit(model: Transformer, cache: list[LayerCache], staged: LayerCache, sources: jax.Array) -> list[LayerCache]:
@@ -164,15 +188,16 @@ def _decode(
         burst = Burst(
             burst.tokens.at[turn].set(tokens),
             burst.logprobs.at[turn].set(logprobs),
-            None
-            if burst.routes is None or routes is None
-            else burst.routes.at[turn].set(routes.swapaxes(0, 1).astype(jnp.int16)),
+            burst.routes.at[turn].set(_recorded(model, routes)) if decoder_spec.record_routes else None,
             burst.counts + running,
         )
         return turn + 1, slots._replace(token=tokens, position=slots.position + 1, remaining=remaining), cache, burst
 
     shape = (BURST, decoder_spec.slots)
-    routes = jnp.zeros((*shape, model.arch.layers, model.arch.top_k), jnp.int16) if decoder_spec.record_routes else None
+    arch = model.arch
+    routes = (
+        jnp.zeros((*shape, arch.layers, arch.top_k), route_type(arch.experts)) if decoder_spec.record_routes else None
+    )
     burst = Burst(jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32), routes, jnp.zeros(shape[1], jnp.int32))
     return lax.while_loop(unfinished, one_token, (0, slots, cache, burst))[2:]
 

@@ -17,7 +17,7 @@ from jaxrl.errors import UserError
 from jaxrl.models.transformer import Rows
 from jaxrl.parallel.hosts import Call
 from jaxrl.parallel.sharding import row_order
-from jaxrl.rollout.decoder import Burst, DecoderSpec, Slots
+from jaxrl.rollout.decoder import IDLE, SLOT_TYPES, Burst, DecoderSpec, Slots
 from jaxrl.rollout.types import Sampling, Sequence, T
 
 
@@ -38,10 +38,6 @@ class _Request:
         token = self.tokens[-1] if made else self.prompt[-1]
         position, remaining = len(self.prompt) - 1 + made, sampling.max_new_tokens - made
         return Slots(token, position, remaining, seed, sampling.temperature, sampling.top_k, sampling.top_p)
-
-
-_IDLE = Slots(token=0, position=0, remaining=0, seed=(0, 0), temperature=1.0, top_k=0, top_p=1.0)
-_TYPES = Slots(np.int32, np.int32, np.int32, np.uint32, np.float32, np.int32, np.float32)
 
 
 class EmbeddedSampler:
@@ -143,9 +139,9 @@ class EmbeddedSampler:
         self._staged_routes = await self._call("decoder.prefill", Rows(*(x[:, order].reshape(-1) for x in rows[:3])))
 
     async def _decode(self) -> None:
-        entries = [request.slot() if request and not request.done.done() else _IDLE for request in self._slots]
+        entries = [request.slot() if request and not request.done.done() else IDLE for request in self._slots]
         slots = Slots(
-            *(np.array(column, kind) for column, kind in zip(zip(*entries, strict=True), _TYPES, strict=True))
+            *(np.array(column, kind) for column, kind in zip(zip(*entries, strict=True), SLOT_TYPES, strict=True))
         )
         # An admission costs a pass over the cache, so wait until it fills a fair share of the slots.
         pause_at = self._spec.slots - max(1, self._spec.slots // 8) if self._queue else 0

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -79,14 +79,25 @@ async def collect(
         drawn = [(draw, problems[problem_of(draw, len(problems), config.seed, config.data.shuffle)]) for draw in taken]
         for group in await runner.run(drawn, (config.seed, step)):
             if group.failed:
-                out.failed.append(group)
+                out.failed.append(_without_routes(group))
             elif dynamic and not is_informative(np.array([score.correct for score in group.scores])):
-                out.uniform.append(group)
+                out.uniform.append(_without_routes(group))
+            elif len(out.kept) < wanted:
+                out.kept.append(group)
             else:
-                (out.kept if len(out.kept) < wanted else out.surplus).append(group)
+                out.surplus.append(_without_routes(group))
         shortfall = wanted - len(out.kept)
         if not shortfall or out.refills == config.algorithm.max_refills:
             out.draws = out.draws.give_back([group.draw for group in out.surplus])
             return out
         out.refills += 1
         count = 2 * shortfall if dynamic else shortfall
+
+
+def _without_routes(group: Group) -> Group:
+    """A group that is only logged need not hold hundreds of bytes for each token."""
+    attempts = []
+    for attempt in group.attempts:
+        sequences = tuple(replace(sequence, routes=None) for sequence in attempt.trajectory.sequences)
+        attempts.append(replace(attempt, trajectory=Trajectory(sequences)))
+    return replace(group, attempts=tuple(attempts))

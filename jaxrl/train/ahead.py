@@ -1,7 +1,9 @@
 """Traces a run's real programs from shapes alone, for devices that need not be present."""
 
 import importlib.util
+import math
 import os
+import re
 from typing import Any
 
 import jax
@@ -41,3 +43,10 @@ def trace_train_step(model: Transformer, config: Config, spec: PackingSpec, capa
     rest = (jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding()) for x in empty[1:])
     state, frozen = describe_state(model, config), describe_frozen(model, config)
     return jit_train_step(model, config).trace(state, frozen, Batch(micro, *rest))
+
+
+def largest_gather(program: str) -> tuple[int, ...]:
+    """The shape of the largest all-gather's result in a compiled program's text."""
+    results = re.findall(r"= (.*?) all-gather(?:-start)?\(", program)
+    found = [tuple(map(int, dims.split(","))) for result in results for dims in re.findall(r"\w\[([\d,]+)\]", result)]
+    return max(found, key=math.prod)

@@ -21,7 +21,7 @@ log = logging.getLogger("jaxrl")
 
 
 def train(config: Config) -> None:
-    configure_process()
+    configure_process(str(checkpoints.absolute(config.run_dir)) if config.hosts.coordinator else None)
     with join(config.hosts, lambda: Worker(config)) as hosts, ExitStack() as cleanup:
         if hosts.is_leader:
             asyncio.run(_train(config, hosts, cleanup))
@@ -31,7 +31,7 @@ def evaluate(config: Config, step: int | None = None, out: str | None = None) ->
     """Prints the metrics of a checkpoint in `run_dir`, or of the untrained model if there is none."""
     if not config.data.eval:
         raise UserError("data.eval is empty, so there is nothing to evaluate on.")
-    configure_process()
+    configure_process(str(checkpoints.absolute(config.run_dir)) if config.hosts.coordinator else None)
     with join(config.hosts, lambda: Worker(config)) as hosts, ExitStack() as cleanup:
         if hosts.is_leader:
             asyncio.run(_evaluate(config, hosts, cleanup, step, out))

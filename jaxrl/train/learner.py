@@ -50,25 +50,25 @@ class Learner:
     ) -> None:
         self.model, self.config, self.capacity = model, config, capacity
         self.state, self.frozen, self.reference = state, frozen, reference
+        self._staged: list[Batch] = []
         self._step = jit_train_step(model, config)
         per_token = model.layout.sharding(None, "tokens")
         self._logprobs = jax.jit(partial(batch_logprobs, model, config), out_shardings=per_token)
         base = Transformer(model.arch, model.layout, remat=model.remat)
         self._reference_logprobs = jax.jit(partial(batch_logprobs, base, config), out_shardings=per_token)
 
-    def update(self, mini_batches: list[Batch]) -> list[Metrics]:
-        """Makes one update for each mini-batch in each epoch, and returns their metrics."""
-        algorithm = self.config.algorithm
-        batches = [self._prepare(batch, first=i == 0) for i, batch in enumerate(mini_batches)]
+    def update(self) -> list[Metrics]:
+        """Makes one update for each staged mini-batch in each epoch, and returns their metrics."""
+        batches, self._staged = self._staged, []
         metrics: list[Metrics] = []
-        for batch in batches * algorithm.epochs:
+        for batch in batches * self.config.algorithm.epochs:
             batch = batch._replace(on_policy=self.model.layout.put(np.asarray(not metrics)))
             self.state, new = self._step(self.state, self.frozen, batch)
             metrics.append(new)
         return jax.device_get(metrics)
 
-    def _prepare(self, batch: Batch, *, first: bool) -> Batch:
-        """Puts a batch on the devices, with the log-probabilities that the update cannot supply itself."""
+    def stage(self, batch: Batch) -> None:
+        """Puts a mini-batch on the devices, with the log-probabilities that the update cannot supply itself."""
         algorithm, layout = self.config.algorithm, self.model.layout
 
         def at_capacity(x: np.ndarray) -> jax.Array:
@@ -78,10 +78,10 @@ class Learner:
 
         batch = Batch(jax.tree.map(at_capacity, batch.micro), *map(layout.put, batch[1:]))
         old = reference = None
-        if algorithm.epochs > 1 or not first:
+        if algorithm.epochs > 1 or self._staged:
             old = self._logprobs(self.state.params | self.frozen, batch)
         elif algorithm.mini_batches > 1:
             old = batch.micro.sampler_logprobs  # never read; it gives the first update the shapes of the others
         if self.reference is not None:
             reference = self._reference_logprobs(self.reference | self.frozen, batch)
-        return batch._replace(micro=batch.micro._replace(old_logprobs=old, reference_logprobs=reference))
+        self._staged.append(batch._replace(micro=batch.micro._replace(old_logprobs=old, reference_logprobs=reference)))

@@ -57,7 +57,9 @@ class Loop:
         self.alarms.check_rewards(errors, len(groups.sampled) - len(groups.failed))
 
         batches, penalty = make_batches(groups.kept, step, self.config, self.packing)
-        updates = await self.hosts.call("update", batches)
+        for batch in batches:
+            await self.hosts.call("stage", batch)
+        updates = await self.hosts.call("learner.update")
         trained = time.monotonic()
 
         fates = {"trained": groups.kept, "dropped_uniform": groups.uniform, "dropped_reward_error": groups.failed}

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrl.models.moe import route_type
 from jaxrl.models.transformer import Rows
 from jaxrl.parallel.sharding import round_up, row_order
 from jaxrl.rollout.types import Sequence, Trajectory
@@ -74,7 +75,8 @@ def pack(trajectories: Many[Trajectory], advantages: Any, spec: PackingSpec, tra
             for sequence in trajectory.sequences:
                 families.setdefault(_prompt_identity(sequence, spec) or len(families), []).append((i, sequence))
     rows = _assign_rows(list(families.values()), spec)
-    return Batch(_lay_out(rows, spec), np.int32(len(rows) // spec.rows), padded_advantages, lengths)
+    # Even an empty batch gets a micro-batch of valid padding: a step with room for only one always runs it.
+    return Batch(_lay_out(rows or [[]] * spec.rows, spec), np.int32(len(rows) // spec.rows), padded_advantages, lengths)
 
 
 def _prompt_identity(sequence: Sequence, spec: PackingSpec) -> tuple[bytes, bytes] | None:
@@ -127,7 +129,7 @@ def _lay_out(rows: list[list[_Family]], spec: PackingSpec) -> MicroBatch:
     routes = None
     if spec.replay:
         layers, top_k, experts = spec.replay
-        in_rotation = (np.arange(spec.row_length * top_k) % experts).astype(np.int16).reshape(-1, 1, top_k)
+        in_rotation = (np.arange(spec.row_length * top_k) % experts).astype(route_type(experts)).reshape(-1, 1, top_k)
         routes = np.tile(in_rotation, (len(rows), 1, layers, 1))
 
     def write(row: int, start: int, sequence: Sequence, first: int, last: int, reach: int) -> slice:

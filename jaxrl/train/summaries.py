@@ -39,7 +39,7 @@ def update_metrics(batches: Sequence[Batch], updates: Sequence[dict[str, Any]]) 
         return float(sum(update[name] for update in updates) / tokens) if tokens else None
 
     tokens = sum(update["tokens"] for update in updates)
-    packed, places = sum(int(b.micro.real.sum()) for b in batches), sum(b.micro.real.size for b in batches)
+    packed, places = sum(int(b.micro.real.sum()) for b in batches), sum(b.micro.real[: b.count].size for b in batches)
     metrics = {
         "loss": fmean(float(update["loss"]) for update in updates),
         "grad_norm": fmean(float(update["grad_norm"]) for update in updates),

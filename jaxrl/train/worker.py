@@ -6,6 +6,7 @@ import jax
 from etils import epath
 
 from jaxrl.config import Config
+from jaxrl.errors import UserError
 from jaxrl.models import weights
 from jaxrl.models.source import Source
 from jaxrl.models.transformer import Params
@@ -15,7 +16,6 @@ from jaxrl.train.learner import Learner, describe_frozen, describe_state
 from jaxrl.train.optimizer import TrainState
 from jaxrl.train.packing import Batch
 from jaxrl.train.shapes import build_model
-from jaxrl.train.step import Metrics
 
 
 class Worker:
@@ -27,6 +27,9 @@ class Worker:
 
     def load_for_training(self, spec: DecoderSpec, capacity: int, start: epath.Path | None, resume: bool) -> None:
         model, config = self.model, self.config
+        run_dir = checkpoints.absolute(config.run_dir)
+        if not (run_dir / "config.json").exists():
+            raise UserError(f"run_dir {run_dir} is not the folder that host 0 writes. Use one that all hosts share.")
         described = describe_state(model, config)
         if start and resume:
             state = checkpoints.read_state(start, described)
@@ -34,7 +37,7 @@ class Worker:
             state = TrainState(self._trained(start), weights.zeros(described.adam))
         reference = self._read(describe_frozen(model, config, reference=True)) if config.algorithm.kl_coef else None
         self.learner = Learner(model, config, capacity, state, self._read(describe_frozen(model, config)), reference)
-        self.saver = checkpoints.Saver(checkpoints.absolute(config.run_dir), config.checkpoint)
+        self.saver = checkpoints.Saver(run_dir, config.checkpoint)
         self.decoder = Decoder(model, spec)
         self._policy = lambda: self.learner.state.params | self.learner.frozen
 
@@ -46,9 +49,9 @@ class Worker:
     def publish(self) -> None:
         self.decoder.take(self._policy())
 
-    def update(self, mini_batches: list[Batch]) -> list[Metrics]:
+    def stage(self, mini_batch: Batch) -> None:
         self.decoder.release()
-        return self.learner.update(mini_batches)
+        self.learner.stage(mini_batch)
 
     def save(self, step: int, record: dict[str, Any]) -> None:
         self.saver.save(step, self.learner.state, record)

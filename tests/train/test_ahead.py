@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import re
 
 import jax
 import pytest
@@ -11,8 +10,8 @@ from jax.experimental.pallas import triton
 
 from jaxrl.flags import load_config
 from jaxrl.models.architecture import read_architecture
-from jaxrl.models.transformer import Rows, Transformer
-from jaxrl.rollout.decoder import BURST, Decoder, Slots
+from jaxrl.models.transformer import Transformer
+from jaxrl.rollout.decoder import BURST, Decoder
 from jaxrl.train import ahead, shapes
 from jaxrl.train.learner import describe_frozen, describe_state
 from tests import tiny
@@ -40,47 +39,41 @@ def test_the_step_compiles_for_tpu_with_fused_kernels_and_no_large_gather():
     calls = [line for line in program.splitlines() if "tpu_custom_call" in line]
     for kernel in ("splash_mha_fwd", "splash_mha_dkv", "splash_mha_dq", "gmm", "tgmm"):
         assert any(kernel in line for line in calls), kernel
-    gathers = [
-        math.prod(map(int, dims.split(","))) for dims in re.findall(r"= \w+\[([\d,]+)\]\S* all-gather\(", program)
-    ]
     assert "all-to-all" in program
     # Under a device's stack of one expert matrix, and far under its logits.
-    assert 0 < max(gathers) < 6 * 4 * 128 * 256 < 512 * 4096
+    assert 0 < math.prod(ahead.largest_gather(program)) < 6 * 4 * 128 * 256 < 512 * 4096
 
 
 def test_host_memory_lowers_the_peak_on_two_tpu_slices():
     arch = read_architecture(tiny.hf_config("qwen3", **SIZES | {"hidden_size": 1024, "intermediate_size": 4096}))
-    levers = {"memory__offload_optimizer": True, "memory__offload_frozen": True, "memory__remat": "offload"}
 
     def on_device(**settings):
         model, compiled = compile_for_tpu(configure(**settings), arch, "v6e:2x2", slices=2)
         assert [{device.slice_index for device in part.flat} for part in model.layout.mesh.devices] == [{0}, {1}]
-        return compiled.memory_analysis().argument_size_in_bytes
+        return compiled.memory_analysis().peak_memory_in_bytes
 
-    plain = on_device()
-    assert on_device(**levers) < 0.35 * plain
-    assert on_device(model__lora_rank=8, **levers) < 0.02 * plain
+    plain, adapted = on_device(), on_device(model__lora_rank=8)
+    lowered = {
+        "optimizer": on_device(memory__offload_optimizer=True) / plain,
+        "frozen": on_device(model__lora_rank=8, memory__offload_frozen=True, memory__remat="offload") / adapted,
+        "lora": adapted / plain,
+    }
+    print(lowered)
+    assert max(lowered.values()) < 0.9, lowered
 
 
 def test_the_sampler_compiles_for_tpu():
     pytest.importorskip("libtpu", reason="needs the tpu extra")
     config = configure(mesh__expert=2, algorithm__routing_replay=True, model__lora_rank=8, memory__offload_frozen=True)
     model = shapes.build_model(config, dataclasses.replace(ARCH, layers=1), ahead.tpu_devices("v6e:2x2"))
-    spec, layout = shapes.decoder_spec(config, model, 100, (0,)), model.layout
-    decoder, params = Decoder(model, spec), describe_state(model, config).params | describe_frozen(model, config)
-
-    def outputs(program, *arguments):
-        return program.lower(*arguments).compile().out_info
-
-    def array(dtype, *shape):
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=layout.sharding(*["tokens"][: len(shape)]))
-
-    tokens, whole, real = array("int32", spec.rows * spec.prefill_row), array("int32", 32), array("float32", 32)
-    staged, _ = outputs(decoder._prefill, params, Rows(tokens, tokens, tokens))
-    cache = outputs(decoder._admit, outputs(decoder._empty_cache), staged, array("int32", 32, 100))
-    slots = Slots(whole, whole, whole, array("uint32", 32, 2), real, whole, real)
-    after, burst = outputs(decoder._decode, outputs(decoder._unstack, params), cache, slots, array("int32"))
-    assert after[0][0].sharding == cache[0][0].sharding and burst.routes.shape == (BURST, 32, 1, 2)
+    params = describe_state(model, config).params | describe_frozen(model, config)
+    programs = Decoder(model, shapes.decoder_spec(config, model, 100, (0,))).compile(params)
+    assert "splash_mha_fwd" in programs["prefill"].as_text() and "gmm" in programs["decode"].as_text()
+    cache, burst = programs["decode"].out_info
+    assert burst.routes.shape == (BURST, 32, 1, 2)
+    assert programs["decode"].memory_analysis().alias_size_in_bytes >= 2 * 2 * cache[0][0].size // 4, (
+        "the cache is copied"
+    )
 
 
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend")

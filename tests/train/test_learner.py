@@ -23,6 +23,12 @@ def learner(model, config):
     return Learner(model, config, tiny.packing(model).capacity, state, like(describe_frozen(model, config)), reference)
 
 
+def update(trainer, batches):
+    for batch in batches:
+        trainer.stage(batch)
+    return trainer.update()
+
+
 def batch_of(model, members=slice(None), rate=1e-2):
     trajectories, advantages = tiny.groups()
     return pack(trajectories[members], advantages[members], tiny.packing(model))._replace(
@@ -81,8 +87,8 @@ def test_schedules(schedule, wanted):
 def test_later_updates_are_measured_against_the_weights_that_sampled():
     model = tiny.model()
     halves = [batch_of(model, slice(6)), batch_of(model, slice(6, None))]
-    updates = learner(model, Config(algorithm=AlgorithmConfig(mini_batches=2, epochs=2))).update(halves)
-    assert [bool(update["clipped"]) for update in updates] == [False, True, True, True]
+    updates = update(learner(model, Config(algorithm=AlgorithmConfig(mini_batches=2, epochs=2))), halves)
+    assert [bool(u["clipped"]) for u in updates] == [False, True, True, True]
     # The gap is between the old log-probabilities and the sampler's, so it must not move with the weights.
     assert [float(u["gap"]) for u in updates[2:]] == pytest.approx([float(u["gap"]) for u in updates[:2]], rel=1e-5)
 
@@ -90,12 +96,12 @@ def test_later_updates_are_measured_against_the_weights_that_sampled():
 def test_nothing_compiles_after_the_first_step_and_an_empty_batch_still_steps():
     model = tiny.model(data=2)
     trainer = learner(model, Config(algorithm=AlgorithmConfig(mini_batches=2)))
-    trainer.update([batch_of(model)])
+    update(trainer, [batch_of(model)])
     compiles = CompileCounter()
-    trainer.update([batch_of(model, slice(3)), batch_of(model, slice(5, 9))])
+    update(trainer, [batch_of(model, slice(3)), batch_of(model, slice(5, 9))])
     compiles.take()  # the forward-only pass, at its first use
-    (empty,) = trainer.update([batch_of(model, slice(0))])
-    trainer.update([batch_of(model, slice(1)), batch_of(model)])
+    (empty,) = update(trainer, [batch_of(model, slice(0))])
+    update(trainer, [batch_of(model, slice(1)), batch_of(model)])
     assert compiles.take() == 0
     assert (empty["tokens"], empty["grad_norm"], trainer.state.adam.count) == (0, 0, 6)
 
@@ -106,9 +112,17 @@ def test_host_memory_changes_nothing(lora):
     for offload in (False, True):
         memory = MemoryConfig(offload_optimizer=offload, offload_frozen=offload)
         trainer = learner(model, Config(algorithm=AlgorithmConfig(kl_coef=0.1), memory=memory))
-        kl = [trainer.update([batch_of(model, rate=1e-3)])[0]["kl"] for _ in range(2)]
+        kl = [update(trainer, [batch_of(model, rate=1e-3)])[0]["kl"] for _ in range(2)]
         held = jax.tree.leaves((trainer.state.adam.mu, trainer.frozen, trainer.reference))
         assert {array.sharding.memory_kind == "pinned_host" for array in held} == {offload}
         results.append((kl[1], trainer.state.params))
     assert lora or kl[0] == pytest.approx(0, abs=1e-6)
     tiny.assert_close(*results)
+
+
+def test_an_empty_batch_still_steps_where_there_is_room_for_one_micro_batch():
+    model = tiny.model()
+    trainer = learner(model, Config())
+    trainer.capacity = 1
+    (empty,) = update(trainer, [batch_of(model, slice(0))])
+    assert (empty["grad_norm"], trainer.state.adam.count) == (0, 1)

@@ -19,7 +19,7 @@ def test_every_response_token_is_trained_once_and_sees_exactly_its_own_past(shap
     ]
     spec = PackingSpec(row_length, rows, context, max(1, len(made)), 65, 1000, share)
     batch = pack(made, np.ones(len(made)), spec)
-    assert batch.count == len(batch.micro.targets) <= spec.capacity
+    assert max(1, batch.count) == len(batch.micro.targets) <= spec.capacity
 
     micro, natural = batch.micro, np.argsort(row_order(row_length, context))
     fields = (*micro.rows[:3], micro.targets, micro.loss_mask, micro.trajectory)
