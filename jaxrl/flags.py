@@ -3,6 +3,7 @@
 import difflib
 import json
 import runpy
+import traceback
 import typing
 from collections.abc import Sequence
 from operator import attrgetter
@@ -27,9 +28,7 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
         flag, equals, text = flags.pop(0).partition("=")
         key = flag.lstrip("-").removeprefix("config.")
         if key not in kinds or flag != f"--config.{key}":
-            close = [k for k in kinds if k.endswith(f".{key}")] or difflib.get_close_matches(key, kinds, n=1)
-            hint = f"Did you mean --config.{close[0]}?" if close else "docs/config.md lists the settings."
-            raise UserError(f"Unknown setting {flag}. {hint}")
+            raise UserError(f"Unknown setting {flag}. {_hint(key, list(kinds))}")
         if not equals:
             if flags and not flags[0].startswith("--"):
                 text = flags.pop(0)
@@ -41,6 +40,17 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> Config:
         setattr(attrgetter(section)(config) if section else config, leaf, parse_value(key, kinds[key], text))
     validate(config)
     return config
+
+
+def _hint(key: str, keys: list[str]) -> str:
+    section, _, leaf = key.rpartition(".")
+    leaves = {known.rpartition(".")[2]: known for known in keys}
+    siblings = [known.rpartition(".")[2] for known in keys if section and known.startswith(f"{section}.")]
+    if close := difflib.get_close_matches(leaf, siblings, n=1, cutoff=0.7):
+        return f"Did you mean --config.{section}.{close[0]}?"
+    if close := difflib.get_close_matches(leaf, leaves, n=1, cutoff=0.8):
+        return f"Did you mean --config.{leaves[close[0]]}?"
+    return f"`{section}` has: {', '.join(siblings)}." if siblings else "docs/config.md lists the settings."
 
 
 def parse_value(key: str, kind: Any, text: str) -> Any:
@@ -74,7 +84,14 @@ def _run_recipe(name: str) -> Config:
     except UserError:
         raise
     except Exception as error:
-        raise UserError(f"Running get_config() of {path} failed: {type(error).__name__}: {error}") from error
+        lines = [
+            f", line {frame.lineno}"
+            for frame in traceback.extract_tb(error.__traceback__)
+            if frame.filename == str(path)
+        ]
+        raise UserError(
+            f"Running get_config() failed in {path}{''.join(lines[-1:])}: {type(error).__name__}: {error}"
+        ) from error
     if not isinstance(config, Config):
         raise UserError(f"get_config() of {path} must return a jaxrl.config.Config.")
     return config

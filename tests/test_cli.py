@@ -155,8 +155,9 @@ def test_a_run_with_no_signal_says_why(run, tmp_path, capsys):
     assert runs.metrics(tmp_path)[1]["mismatch/max_logprob_gap"] is None
 
 
-def test_a_reward_that_always_fails_stops_the_run(run, task, copy, capsys):
-    assert run(copy, steps=13, reward__name=f"{task / 'reward.py'}:broken") == 1
+@pytest.mark.parametrize("key", ["reward__name", "eval__reward"])
+def test_a_reward_that_always_fails_stops_the_run(run, task, copy, capsys, key):
+    assert run(copy, steps=13, **{key: f"{task / 'reward.py'}:broken"}) == 1
     assert "ZeroDivisionError" in capsys.readouterr().err
 
 
@@ -167,7 +168,7 @@ def test_a_reward_that_always_fails_stops_the_run(run, task, copy, capsys):
         ({"data__prompt_key": "nope"}, "nope"),
         ({"data__train": "missing.jsonl"}, "No file matches missing.jsonl"),
         ({"mesh__tensor": 3}, "does not divide"),
-        ({"model__path": "/no/such/folder"}, "neither a folder nor"),
+        ({"model__path": "/no/such/folder"}, "is not a folder"),
         ({"seed": 1}, "seed 0 -> 1"),
         ({"model__lora_rank": 2}, "model.lora_rank 0 -> 2"),
         ({"data__system_prompt": "Hi"}, "data.system_prompt '' -> 'Hi'"),

@@ -38,6 +38,7 @@ def test_overrides_take_the_type_of_their_setting():
     ("flag", "message"),
     [
         ("--config.learning_rate=1", "Did you mean --config.optimizer.learning_rate"),
+        ("--config.optimizer.lr=1", "`optimizer` has: learning_rate"),
         ("--steps=1", "Did you mean --config.steps"),
         ("--config.steps=1.5", "steps must be a whole number"),
         ("--config.steps", "needs a value"),
@@ -60,7 +61,11 @@ def test_bad_flags(flag, message):
 def test_bad_config_files(tmp_path):
     file = tmp_path / "mine.py"
     file.write_text("from jaxrl.config import Config\ndef get_config():\n    Config().rollout.temprature = 1\n")
-    for name, message in [(str(file), "temprature"), ("dapo:huge", "It has: qwen3-8b"), ("dpo", "one of: dapo")]:
+    for name, message in [
+        (str(file), "line 3.*temprature"),
+        ("dapo:huge", "It has: qwen3-8b"),
+        ("dpo", "one of: dapo"),
+    ]:
         with pytest.raises(UserError, match=message):
             load_config(name)
 

@@ -137,6 +137,8 @@ def _locate(path: str, patterns: tuple[str, ...]) -> Path:
     folder = Path(path).expanduser()
     if folder.is_dir():
         return folder
+    if path.startswith(("/", ".", "~")) or path.count("/") > 1:
+        raise UserError(f"model.path {path!r} is not a folder.")
     try:
         return _download(path, patterns)
     except Exception as error:

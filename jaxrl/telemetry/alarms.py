@@ -22,9 +22,7 @@ class Alarms:
 
     def check_rewards(self, errors: Sequence[str], scored_groups: int) -> None:
         if errors and not scored_groups:
-            raise Stopped(
-                f"The reward failed in every group, refills included. Check reward.name. First error: {errors[0]}"
-            )
+            raise Stopped(f"Error: the reward failed in every group, refills included. The first: {errors[0]}")
         if errors:
             self._warn(
                 "errors",
@@ -58,7 +56,7 @@ class Alarms:
             )
         if self._bad_steps >= _PATIENCE:
             raise Stopped(
-                f"{_PATIENCE} steps in a row had gradients that were not finite. Lower optimizer.learning_rate."
+                f"Error: {_PATIENCE} steps in a row had gradients that were not finite. Lower optimizer.learning_rate."
             )
 
     def _warn(self, kind: str, message: str) -> None:

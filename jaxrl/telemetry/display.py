@@ -73,11 +73,14 @@ class Display(ExitStack):
 
     def _advance(self, line: dict[str, Any]) -> None:
         status = (
-            f"reward {line['reward/mean']:.3f}, {line['time/tokens_per_second']:,.0f} tokens/s, "
+            f"reward {line['reward/mean']:.2f}, {line['time/tokens_per_second']:,.0f} tok/s, "
             f"sample {line['time/sample']:.1f}s, train {line['time/train']:.1f}s"
         )
         if self._bar is None:
-            bar = tqdm(total=self._config.steps, initial=line["step"], unit="step", disable=None, dynamic_ncols=True)
+            layout = "{n_fmt}/{total_fmt} |{bar}| {remaining}{postfix}"  # short enough for 80 columns
+            bar = tqdm(
+                total=self._config.steps, initial=line["step"], bar_format=layout, disable=None, dynamic_ncols=True
+            )
             self._bar = self.enter_context(bar)
             if not bar.disable:
                 self.enter_context(logging_redirect_tqdm([log]))

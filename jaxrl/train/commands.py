@@ -64,6 +64,7 @@ async def _train(config: Config, hosts: Hosts, cleanup: ExitStack) -> None:
     display = cleanup.enter_context(Display(config))
     wandb_id = display.start_wandb(setup.description["settings"], (folder.description or {}).get("wandb_id"))
     folder.describe(setup.description | {"wandb_id": wandb_id}, setup.source.folder)
+    log.info("Loading the weights. The first evaluation and the first step also compile, which can take minutes.")
     await hosts.call("load_for_training", setup.decoder, packing.capacity, start, progress.step > 0)
     # With no checkpoint, even the first evaluation may have had other settings.
     logged = folder.roll_back(progress.step or -1)
@@ -74,7 +75,7 @@ async def _train(config: Config, hosts: Hosts, cleanup: ExitStack) -> None:
 
 async def _evaluate(config: Config, hosts: Hosts, cleanup: ExitStack, step: int | None, out: str | None) -> None:
     folder = RunFolder(config.run_dir)
-    start = None
+    start, asked = None, step is not None
     if step or (step is None and checkpoints.saved_steps(folder.path)):
         start = checkpoints.find(config.run_dir, step)
     step = int(start.name) if start else 0
@@ -88,6 +89,10 @@ async def _evaluate(config: Config, hosts: Hosts, cleanup: ExitStack, step: int 
     responses.parent.mkdir(parents=True, exist_ok=True)
     setup.announce()
     log.info("Evaluating %s.", start or f"the untrained {config.model.path}")
+    if not step and not asked:
+        log.warning(
+            "%s has no checkpoints, so these are the starting weights. Check run_dir, or give --step 0.", folder.path
+        )
 
     await hosts.call("load_for_sampling", setup.decoder, start)
     await setup.sampler.publish(step)

@@ -1,5 +1,6 @@
 """Accuracy and pass@k on held-out problems."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,9 +8,12 @@ from statistics import fmean
 from typing import Any
 
 from jaxrl.data.types import Problem
+from jaxrl.errors import Stopped
 from jaxrl.rollout.groups import GroupRunner
 from jaxrl.rollout.types import Group
 from jaxrl.train.summaries import response_metrics
+
+log = logging.getLogger("jaxrl")
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,12 @@ class Evaluator:
     async def run(self) -> tuple[dict[str, Any], list[Group]]:
         """Every evaluation uses the same random numbers; training, which counts its steps from 1, uses others."""
         groups = await self.runner.run(enumerate(self.problems), (self.seed, 0))
+        if errors := [attempt.error for group in groups for attempt in group.attempts if attempt.score is None]:
+            if not any(group.scores for group in groups):
+                raise Stopped(f"Error: the reward failed on every response of the evaluation. The first: {errors[0]}")
+            log.warning(
+                "The reward failed on %d response(s), which count as wrong. The first: %s", len(errors), errors[0]
+            )
         n, correct = self.runner.samples, [sum(score.correct for score in group.scores) for group in groups]
         metrics = {"accuracy": fmean(correct) / n}
         for k in sorted({2**i for i in range(n.bit_length())} | {n}):

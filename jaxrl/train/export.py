@@ -32,7 +32,7 @@ def export(run_dir: str, out: str, step: int | None = None, dtype: str = "float3
     configure_process()
     checkpoint, target = checkpoints.find(run_dir, step), Path(out).expanduser().resolve()
     if "://" in out or (target.exists() and (target.is_file() or any(target.iterdir()))):
-        raise UserError(f"{out} must be a new or empty local folder.")
+        raise UserError(f"Cannot export to {out!r}: give a new or empty local folder.")
     small_files = checkpoint.parent.parent / "model"
     hf_config = json.loads((small_files / "config.json").read_bytes())
     target.parent.mkdir(parents=True, exist_ok=True)

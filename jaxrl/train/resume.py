@@ -48,8 +48,11 @@ def check_model(old: dict[str, Any], new: dict[str, Any], where: Any) -> None:
 def check_weights(old: dict[str, Any], new: dict[str, Any], where: Any) -> None:
     """Refuses a checkpoint whose weights do not fit these settings."""
     check_model(old, new, where)
-    if wrong := [change for key, change in _changes(old, new).items() if key in _ADAPTERS]:
-        raise UserError(f"{where} has other adapters ({'; '.join(wrong)}).")
+    if set(_changes(old, new)) & set(_ADAPTERS):
+        flags = " ".join(f"--config.{key}={old['settings'][key]}" for key in _ADAPTERS)
+        raise UserError(
+            f"{where} was trained with {flags}. Give those, or `jaxrl export` it and set model.path to the result."
+        )
 
 
 def check_resume(old: dict[str, Any], new: dict[str, Any], where: Any) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Literal
@@ -78,6 +79,9 @@ class Setup:
         log.info(
             "Devices: %d x %s on %d host(s). Mesh: %s.", layout.mesh.size, layout.platform, jax.process_count(), mesh
         )
+        sizes = {name: math.prod(weight.shape) for name, weight in self.model.weights.items()}
+        trained = sum(size for name, size in sizes.items() if self.model.is_trained(name))
+        log.info("Parameters: %s", f"{sum(sizes.values()):,}, of which {trained:,} are trained.")
         log.info("A prompt, as the model sees it:\n%s", self._example)
         if self.config.reward.name == "dapo_math" and "answer:" not in self._example.lower():
             log.warning("dapo_math needs an `Answer:` line, but this prompt asks for none. Set data.prompt_template.")

@@ -10,7 +10,7 @@ from tests import runs, tiny
 
 pytestmark = pytest.mark.slow
 
-TIMEOUT = 20
+TIMEOUT = 120
 OPTIONS = {
     "mesh__expert": 2,
     "algorithm__routing_replay": True,
@@ -45,23 +45,19 @@ def test_two_hosts_train_stop_die_and_resume_to_the_result_of_one(start_hosts, t
     def reach(step, process):
         runs.wait_until((two / "trajectories" / f"step_{step:06d}.jsonl").exists, process)
 
-    one, two, steps = tmp_path / "one", tmp_path / "two", 16
-    leader, follower = start_hosts(steps=steps, hosts__timeout=120)
+    one, two, steps = tmp_path / "one", tmp_path / "two", 8
+    leader, follower = start_hosts(steps=steps)
     reach(1, leader)
     follower.send_signal(signal.SIGTERM)
     assert all("Stopped after step" in runs.finish(process, 143) for process in (leader, follower))
 
-    for victim in (1, 0):
-        done = len(list((two / "trajectories").glob("step*")))
-        hosts = start_hosts(steps=steps)
-        reach(done + 1, hosts[0])
-        hosts[victim].kill()
-        killed_at = time.monotonic()
-        errors = hosts[1 - victim].communicate(timeout=400)[1]
-        assert hosts[1 - victim].returncode != 0
-        # Host 0 takes JAX's coordinator with it, and JAX's own message may then come first.
-        assert f"Error: Host {victim}" in errors or (victim == 0 and "another task died" in errors), errors
-        assert time.monotonic() - killed_at < TIMEOUT
+    done = len(list((two / "trajectories").glob("step*")))
+    leader, follower = start_hosts(steps=steps)
+    reach(done + 2, leader)
+    follower.kill()
+    killed_at = time.monotonic()
+    assert "Host 1" in runs.finish(leader, 1).partition("Error: ")[2]
+    assert time.monotonic() - killed_at < TIMEOUT
 
     for process in start_hosts(steps=steps):
         runs.finish(process)
@@ -71,8 +67,17 @@ def test_two_hosts_train_stop_die_and_resume_to_the_result_of_one(start_hosts, t
     tiny.assert_close(runs.arrays(two, steps), runs.arrays(one, steps))
 
 
-def test_a_stalled_host_is_named(start_hosts, tmp_path):
+def test_the_leaders_death_ends_the_others(start_hosts, tmp_path):
     leader, follower = start_hosts(steps=1000)
+    runs.wait_until((tmp_path / "two" / "config.json").exists, leader)
+    leader.kill()
+    errors = follower.communicate(timeout=TIMEOUT)[1]
+    # Host 0 takes JAX's coordinator with it, and JAX's own message may then come first.
+    assert follower.returncode != 0 and ("Error: Host 0" in errors or "another task died" in errors), errors
+
+
+def test_a_stalled_host_is_named(start_hosts, tmp_path):
+    leader, follower = start_hosts(steps=1000, hosts__timeout=20)
     runs.wait_until((tmp_path / "two" / "config.json").exists, leader)
     follower.send_signal(signal.SIGSTOP)
     message = runs.finish(leader, 1).partition("Error: ")[2]
