@@ -23,7 +23,7 @@ def train_step(
     if config.memory.offload_optimizer:
         # The barrier keeps Adam's state on the host until the activations are gone.
         grads, adam = lax.optimization_barrier((grads, state.adam))
-        state = state._replace(adam=jax.device_put(adam, jax.memory.Space.Device))
+        state = state._replace(adam=adam)
     state, metrics["grad_norm"] = apply_gradients(state, grads, batch.learning_rate, config.optimizer)
     return state, metrics
 

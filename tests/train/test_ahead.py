@@ -45,21 +45,21 @@ def test_the_step_compiles_for_tpu_with_fused_kernels_and_no_large_gather():
 
 
 def test_host_memory_lowers_the_peak_on_two_tpu_slices():
-    arch = read_architecture(tiny.hf_config("qwen3", **SIZES | {"hidden_size": 1024, "intermediate_size": 4096}))
+    arch = read_architecture(
+        tiny.hf_config("qwen3", **SIZES | {"intermediate_size": 512, "num_hidden_layers": 96, "vocab_size": 512})
+    )
 
     def on_device(**settings):
         model, compiled = compile_for_tpu(configure(**settings), arch, "v6e:2x2", slices=2)
         assert [{device.slice_index for device in part.flat} for part in model.layout.mesh.devices] == [{0}, {1}]
-        return compiled.memory_analysis().peak_memory_in_bytes
+        memory = compiled.memory_analysis()  # its peak counts host memory too
+        return memory.peak_memory_in_bytes - memory.host_argument_size_in_bytes - memory.host_temp_size_in_bytes
 
-    plain, adapted = on_device(), on_device(model__lora_rank=8)
-    lowered = {
-        "optimizer": on_device(memory__offload_optimizer=True) / plain,
-        "frozen": on_device(model__lora_rank=8, memory__offload_frozen=True, memory__remat="offload") / adapted,
-        "lora": adapted / plain,
-    }
-    print(lowered)
-    assert max(lowered.values()) < 0.9, lowered
+    plain = on_device()
+    optimizer = on_device(memory__offload_optimizer=True) / plain
+    adapters = on_device(model__lora_rank=8, memory__offload_frozen=True, memory__remat="offload") / plain
+    print({"optimizer on the host": optimizer, "LoRA, its base and the layers' inputs on the host": adapters})
+    assert optimizer < 0.75 and adapters < 0.35
 
 
 def test_the_sampler_compiles_for_tpu():
