@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl.parallel.sharding import Layout
 
-_BLOCK = 64
+_BLOCK = 32
 MASKED = -1e30  # finite, so that a block with nothing visible gives no NaN
 
 # The running maximum, sum of exponentials and weighted sum of values.

@@ -11,7 +11,7 @@ from jaxrl.parallel.sharding import Layout, round_up, spec
 LayerCache = tuple[jax.Array, jax.Array]
 CACHE_AXES = ("tokens", "heads", None, None)
 
-_BLOCK = {"cpu": 64, "gpu": 2048, "tpu": 1024}
+_BLOCK = {"cpu": 32, "gpu": 2048, "tpu": 1024}
 
 
 def cache_length(tokens: int, layout: Layout) -> int:

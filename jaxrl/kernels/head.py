@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxrl.parallel.sharding import Layout, round_up, spec
 
-_TOKENS_PER_TILE = {"cpu": 128, "gpu": 2048, "tpu": 1024}
+_TOKENS_PER_TILE = {"cpu": 256, "gpu": 2048, "tpu": 1024}
 _VOCAB_PIECES = 16
 _TOKENS, _HIDDEN, _TABLE = spec("tokens"), spec("tokens", None), spec("vocab", "embed")
 

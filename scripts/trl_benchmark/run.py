@@ -47,7 +47,7 @@ def jaxrl_command(work: dict[str, Any], *, share_prompts: bool) -> list[str]:
         "algorithm.overlong_buffer": 0,
         "optimizer.learning_rate": work["learning_rate"],
         "memory.remat": "none",
-        "memory.tokens_per_device": 640,
+        "memory.tokens_per_device": 1280,  # about as many as TRL's 8 sequences
         "memory.share_prompts": share_prompts,
     }
     return [sys.executable, "-m", "jaxrl.main", "--config=dapo", *(f"--config.{k}={v}" for k, v in settings.items())]
