@@ -124,7 +124,7 @@ def experts(model: Transformer, rows: int, groups: int, width: int, hidden: int)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peak-tflops", type=float, help="of this device in bfloat16, if it is not a known one")
-    parser.add_argument("--remat", default="matmuls")
+    parser.add_argument("--remat", default="none")
     parser.add_argument("--tiny", action="store_true", help="toy sizes, to try this script without a GPU")
     arguments = parser.parse_args()
     device, shrink = jax.devices()[0], 64 if arguments.tiny else 1

@@ -117,7 +117,7 @@ class MemoryConfig:
     tokens_per_device: int = setting(
         0, "Token budget of a micro-batch; 0 for the least that holds any sequence.", low=0
     )
-    remat: Literal["full", "attention", "matmuls", "offload", "none"] = setting(
+    remat: Literal["full", "attention", "offload", "none"] = setting(
         "full", "What a layer keeps for the backward pass; see [scaling](scaling.md#memory)."
     )
     share_prompts: bool = setting(True, "Compute a group's prompt once, where the attention kernel can.")

@@ -27,17 +27,14 @@ _policies = jax.checkpoint_policies
 _REMAT = {
     "full": _policies.nothing_saveable,
     "attention": _policies.save_only_these_names("attention"),
-    "matmuls": _policies.save_only_these_names("attention", "matmul"),
     "offload": _policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[],
         names_which_can_be_offloaded=["input"],
         offload_src="device",
         offload_dst="pinned_host",
     ),
-    # Casts and gathers are still redone: keeping them would hold every layer's weights whole.
-    "none": lambda primitive, *_, **__: (
-        primitive.name not in ("convert_element_type", "sharding_constraint", "transpose", "device_put")
-    ),
+    # Elementwise work is fused into the backward pass: storing and fetching its results would cost more.
+    "none": _policies.save_only_these_names("attention", "matmul"),
 }
 
 

@@ -87,7 +87,7 @@ def test_the_fused_kernels_give_the_same_step(platform):
     check(tiny.model("qwen3_moe", platform=platform))
 
 
-@pytest.mark.parametrize("remat", ["attention", "matmuls", "offload", "none"])
+@pytest.mark.parametrize("remat", ["attention", "offload", "none"])
 def test_rematerialisation_changes_nothing(remat):
     check(tiny.model(remat=remat))
 
