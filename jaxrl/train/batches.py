@@ -28,7 +28,7 @@ def make_batches(
     batches = []
     rate = np.float32(learning_rate(config.optimizer, step, config.steps))
     for members in np.array_split(np.arange(len(groups)), max(1, min(algorithm.mini_batches, len(groups)))):
-        trajectories = [attempt.trajectory for i in members for attempt in groups[i].attempts]
+        trajectories = [attempt.trajectory for i in members.tolist() for attempt in groups[i].attempts]
         trained = [not (algorithm.mask_truncated and trajectory.truncated) for trajectory in trajectories]
         batches.append(pack(trajectories, advantages[members].ravel(), spec, trained)._replace(learning_rate=rate))
     return batches, float(penalties[: len(groups)].mean()) if groups else None
