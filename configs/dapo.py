@@ -2,7 +2,7 @@
 
     python -m jaxrl.main --config=configs/dapo.py
 
-takes SmolLM2-135M-Instruct from about 10% to over 45% on held-out arithmetic, in minutes on 2 CPU cores.
+takes SmolLM2-135M-Instruct from about 15% to over 60% on held-out arithmetic, in 6 minutes on 2 CPU cores.
 
     configs/dapo.py:qwen3-8b         a TPU v6e-16
     configs/dapo.py:qwen3-30b-a3b    a TPU v5p-64, with routing replay
