@@ -78,7 +78,7 @@ async def collect(
         taken, out.draws = out.draws.take(count)
         drawn = [(draw, problems[problem_of(draw, len(problems), config.seed, config.data.shuffle)]) for draw in taken]
         for group in await runner.run(drawn, (config.seed, step)):
-            if group.failed:
+            if group.errors:
                 out.failed.append(_without_routes(group))
             elif dynamic and not is_informative(np.array([score.correct for score in group.scores])):
                 out.uniform.append(_without_routes(group))

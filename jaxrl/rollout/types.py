@@ -68,8 +68,8 @@ class Group:
         return [attempt.score for attempt in self.attempts if attempt.score is not None]
 
     @property
-    def failed(self) -> bool:
-        return len(self.scores) < len(self.attempts)
+    def errors(self) -> list[str]:
+        return [attempt.error for attempt in self.attempts if attempt.score is None]
 
 
 class Sampler(Protocol):

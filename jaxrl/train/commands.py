@@ -3,7 +3,10 @@
 import asyncio
 import json
 import logging
+from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 from jaxrl.config import Config
 from jaxrl.errors import UserError
@@ -21,20 +24,22 @@ log = logging.getLogger("jaxrl")
 
 
 def train(config: Config) -> None:
-    configure_process(str(checkpoints.absolute(config.run_dir)) if config.hosts.coordinator else None)
-    with join(config.hosts, lambda: Worker(config)) as hosts, ExitStack() as cleanup:
-        if hosts.is_leader:
-            asyncio.run(_train(config, hosts, cleanup))
+    _launch(config, _train)
 
 
 def evaluate(config: Config, step: int | None = None, out: str | None = None) -> None:
     """Prints the metrics of a checkpoint in `run_dir`, or of the untrained model if there is none."""
     if not config.data.eval:
         raise UserError("data.eval is empty, so there is nothing to evaluate on.")
+    _launch(config, partial(_evaluate, step=step, out=out))
+
+
+def _launch(config: Config, lead: Callable[[Config, Hosts, ExitStack], Coroutine[Any, Any, None]]) -> None:
+    """Host 0 runs `lead`; the others follow its commands."""
     configure_process(str(checkpoints.absolute(config.run_dir)) if config.hosts.coordinator else None)
     with join(config.hosts, lambda: Worker(config)) as hosts, ExitStack() as cleanup:
         if hosts.is_leader:
-            asyncio.run(_evaluate(config, hosts, cleanup, step, out))
+            asyncio.run(lead(config, hosts, cleanup))
 
 
 async def _train(config: Config, hosts: Hosts, cleanup: ExitStack) -> None:

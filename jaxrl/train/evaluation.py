@@ -25,7 +25,7 @@ class Evaluator:
     async def run(self) -> tuple[dict[str, Any], list[Group]]:
         """Every evaluation uses the same random numbers; training, which counts its steps from 1, uses others."""
         groups = await self.runner.run(enumerate(self.problems), (self.seed, 0))
-        if errors := [attempt.error for group in groups for attempt in group.attempts if attempt.score is None]:
+        if errors := [error for group in groups for error in group.errors]:
             if not any(group.scores for group in groups):
                 raise Stopped(f"Error: the reward failed on every response of the evaluation. The first: {errors[0]}")
             log.warning(

@@ -53,7 +53,7 @@ class Loop:
             collect(setup.runner, setup.problems, self.progress.draws, step, self.config)
         )
         sampled = time.monotonic()
-        errors = [attempt.error for group in groups.failed for attempt in group.attempts if attempt.score is None]
+        errors = [error for group in groups.failed for error in group.errors]
         self.alarms.check_rewards(errors, len(groups.sampled) - len(groups.failed))
 
         batches, penalty = make_batches(groups.kept, step, self.config, self.packing)
