@@ -15,18 +15,19 @@ import numpy as np
 from transformers import AutoTokenizer
 
 from jaxrl.config import Config
-from jaxrl.data.scoring import Scorer
 from jaxrl.data.types import Problem
+from jaxrl.learner.batches import make_batches
 from jaxrl.models.source import architecture_of, small_files
+from jaxrl.planning import shapes
+from jaxrl.rewards.scoring import Scorer
 from jaxrl.rollout.collection import Rounds
 from jaxrl.rollout.draws import Draws
 from jaxrl.rollout.groups import GroupRunner
 from jaxrl.rollout.turns import Chat
-from jaxrl.rollout.types import Sampler, Sampling, Sequence, T
-from jaxrl.train import shapes, summaries
-from jaxrl.train.batches import make_batches
-from jaxrl.train.run_folder import RunFolder
-from jaxrl.train.utilization import mfu
+from jaxrl.runs.run_folder import RunFolder
+from jaxrl.samplers.types import Sampler, Sampling, Sequence, T
+from jaxrl.telemetry import summaries
+from jaxrl.telemetry.utilization import mfu
 
 SAMPLES, LONGEST_PROMPT = 8, 256
 SENTENCES = (

@@ -12,18 +12,20 @@ import numpy as np
 from jax.sharding import AbstractMesh
 
 from jaxrl.config import Config
-from jaxrl.data.types import Problem, Score
+from jaxrl.data.types import Problem
 from jaxrl.flags import load_config
+from jaxrl.learner.batches import make_batches
+from jaxrl.learner.packing import Batch, PackingSpec
 from jaxrl.models.architecture import read_architecture
 from jaxrl.models.layers import Lora
 from jaxrl.models.transformer import Transformer
 from jaxrl.parallel.mesh import AXES
 from jaxrl.parallel.sharding import Layout
+from jaxrl.planning.shapes import packing_spec
+from jaxrl.rewards.types import Score
 from jaxrl.rollout.limits import limits
-from jaxrl.rollout.types import Attempt, Group, Sequence, Trajectory
-from jaxrl.train.batches import make_batches
-from jaxrl.train.packing import Batch, PackingSpec
-from jaxrl.train.shapes import packing_spec
+from jaxrl.rollout.types import Attempt, Group, Trajectory
+from jaxrl.samplers.types import Sequence
 
 # Each on the devices that its recipe names. Presets that differ from these only in the model or the data are left out.
 DEVICES = {

@@ -67,8 +67,8 @@ def measure(preset: str, hardware: str, shapes: dict[str, Any], whole: bool, fla
     from jaxrl.models.architecture import read_architecture
     from jaxrl.planning.compiler import compiled_bytes
     from jaxrl.planning.hardware import Hardware
-    from jaxrl.train.ahead import tpu_devices
-    from jaxrl.train.shapes import build_model, packing_spec
+    from jaxrl.planning.shapes import build_model, packing_spec
+    from jaxrl.planning.tracing import tpu_devices
 
     config, arch, chips = load_config(f"dapo:{preset}", flags), read_architecture(shapes), Hardware.named(hardware)
     # One response for each chip in an update, so that nothing accumulates.

@@ -1,6 +1,6 @@
 """The `trl` row's train step, as a share of this machine's matmul speed.
 
-Only useful FLOPs count, as in `jaxrl/train/utilization.py`: no padding, and a shared prompt once.
+Only useful FLOPs count, as in `jaxrl/telemetry/utilization.py`: no padding, and a shared prompt once.
 """
 
 from collections.abc import Iterator

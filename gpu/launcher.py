@@ -12,8 +12,8 @@ from pathlib import Path
 from jaxrl.config import Config
 from jaxrl.errors import UserError
 from jaxrl.flags import load_config
-from jaxrl.rollout.fleet.install import installed_kind
-from jaxrl.rollout.fleet.launch import visible_gpus
+from jaxrl.samplers.fleet.install import installed_kind
+from jaxrl.samplers.fleet.launch import visible_gpus
 from jaxrl.secrets import refuse_secrets
 from jaxrl_sglang import ADMIN_KEY_VARIABLE
 

@@ -16,17 +16,18 @@ import numpy as np
 
 from jaxrl.config import Config, MemoryConfig, ModelConfig, RolloutConfig
 from jaxrl.kernels.grouped import grouped_matmul
+from jaxrl.learner.learner import Learner, describe_state
+from jaxrl.learner.optimizer import TrainState
+from jaxrl.learner.packing import pack
 from jaxrl.models import weights
 from jaxrl.models.architecture import read_architecture
 from jaxrl.models.transformer import Params, Transformer
-from jaxrl.rollout.decoder import Decoder
-from jaxrl.rollout.embedded import EmbeddedSampler
-from jaxrl.rollout.types import Sampling, Sequence, Trajectory
+from jaxrl.planning import shapes
+from jaxrl.rollout.types import Trajectory
+from jaxrl.samplers.embedded.decoder import Decoder
+from jaxrl.samplers.embedded.sampler import EmbeddedSampler
+from jaxrl.samplers.types import Sampling, Sequence
 from jaxrl.telemetry.chips import chip_of
-from jaxrl.train import shapes
-from jaxrl.train.learner import Learner, describe_state
-from jaxrl.train.optimizer import TrainState
-from jaxrl.train.packing import pack
 
 QWEN = {
     "model_type": "qwen2",

@@ -120,7 +120,7 @@ def _evaluate(arguments: argparse.Namespace, overrides: list[str]) -> None:
 
 def _commands(config: Config | AppoConfig) -> ModuleType:
     if isinstance(config, Config):
-        return importlib.import_module("jaxrl.train.commands")
+        return importlib.import_module("jaxrl.trainer.commands")
     if not all(importlib.util.find_spec(name) for name in ("ale_py", "cv2", "matplotlib")):
         raise UserError("Atari needs jaxrl's `atari` extra. In a clone: pip install '.[atari]'")
     return importlib.import_module("jaxrl.control.commands")
@@ -147,7 +147,7 @@ def _report(arguments: argparse.Namespace, _: list[str]) -> None:
 
 def _export(arguments: argparse.Namespace, _: list[str]) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # the accelerators may be busy with the run itself
-    from jaxrl.train.export import export
+    from jaxrl.trainer.export import export
 
     checkpoint = export(arguments.run_dir, arguments.out, arguments.step, arguments.dtype)
     print(f"Exported {checkpoint} to {arguments.out}.", file=sys.stderr)
@@ -157,7 +157,7 @@ def _grade(arguments: argparse.Namespace, _: list[str]) -> int:
     args = parse_value("--reward-args", dict[str, object], arguments.reward_args)
     reward = RewardConfig(name=arguments.reward, args=args, timeout=arguments.timeout)
     validate(Config(reward=reward))
-    from jaxrl.data.grade import grade_file
+    from jaxrl.rewards.grade import grade_file
 
     return int(grade_file(arguments.file, reward) > 0)
 
@@ -177,7 +177,7 @@ def _audit_memory(arguments: argparse.Namespace, _: list[str]) -> None:
 
 
 def _install_sglang(arguments: argparse.Namespace, _: list[str]) -> None:
-    from jaxrl.rollout.fleet.install import install
+    from jaxrl.samplers.fleet.install import install
 
     install(cpu=arguments.cpu)
 
@@ -185,6 +185,6 @@ def _install_sglang(arguments: argparse.Namespace, _: list[str]) -> None:
 def _fleet(arguments: argparse.Namespace, overrides: list[str]) -> None:
     config = _language_config(arguments, overrides)
     os.environ["JAX_PLATFORMS"] = "cpu"
-    from jaxrl.rollout.fleet.command import run_fleet
+    from jaxrl.trainer.fleet_command import run_fleet
 
     run_fleet(config, arguments.host, arguments.port, arguments.advertise, arguments.list)

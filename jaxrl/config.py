@@ -60,6 +60,7 @@ class RolloutConfig:
     urls_file: str = setting("", "A file, or a pattern of files, that lists servers. It is read again as they change.")
     episode: str = setting("single_turn", "`single_turn`, `delethink`, `calculator`, or `file.py:function`.")
     episode_args: dict[str, Any] = setting({}, "Keyword arguments for the episode.")
+    episode_timeout: float = setting(0.0, "Seconds before an unfinished episode's group is dropped; 0 for none.", low=0)
     max_sequences: int = setting(1, "Most sequences in a trajectory of your own episode.", low=1)
     prompts_per_step: int = setting(4, "Groups in one step's batch.", low=1)
     samples_per_prompt: int = setting(8, "Responses in a group.", low=1)
@@ -71,9 +72,10 @@ class RolloutConfig:
     top_k: int = setting(0, "Sample from this many likeliest tokens; 0 for all.", low=0)
     stop_tokens: tuple[str, ...] = setting((), "Tokens, as text or ids, that end a response besides the model's own.")
     slots: int = setting(
-        0, "Responses decoded at once over all devices; 0 for a step's worth, up to 64 a device.", low=0
+        0, "Most responses decoded at once over all devices; 0 for a step's worth, up to 256 a data shard.", low=0
     )
-    shard_weights: bool = setting(False, "Keep the sampler's weights sharded as the trainer's are: smaller, slower.")
+    cache_gib: float = setting(0.0, "The embedded sampler's cache on each device; 0 for what it needs and fits.", low=0)
+    shard_weights: bool = setting(False, "Split the sampler's weights over more devices than `mesh` does: smaller.")
     max_staleness: int = setting(0, "Steps that a group's oldest token may lag. Above 0, SGLang samples ahead.", low=0)
     partial: bool = setting(True, "New weights interrupt a response, which carries on under them. Off waits for it.")
     oversample: int = setting(0, "Extra groups in flight on SGLang; those that are not needed are aborted.", low=0)

@@ -69,6 +69,6 @@ def tiny_moe_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def task(tmp_path_factory):
-    from tests import runs
+    from tests import tiny_runs
 
-    return runs.write_task(tmp_path_factory.mktemp("task"))
+    return tiny_runs.write_task(tmp_path_factory.mktemp("task"))

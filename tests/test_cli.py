@@ -10,21 +10,21 @@ import pytest
 
 from jaxrl import cli
 from jaxrl.models.transformer import Rows
+from jaxrl.runs.run_folder import RunFolder
 from jaxrl.telemetry.compiles import CompileCounter
-from jaxrl.train.run_folder import RunFolder
-from tests import runs, tiny
+from tests import tiny, tiny_runs
 
 
 @pytest.fixture(scope="module", autouse=True)
 def two_devices():
-    with runs.on_devices(2):
+    with tiny_runs.on_devices(2):
         yield
 
 
 @pytest.fixture(scope="module")
 def run(tiny_folder, task):
     return lambda run_dir, *more, command="train", **changes: cli.main(
-        [command, *runs.flags(tiny_folder, task, run_dir, **changes), *more]
+        [command, *tiny_runs.flags(tiny_folder, task, run_dir, **changes), *more]
     )
 
 
@@ -41,7 +41,7 @@ def copy(finished, tmp_path):
 
 
 def test_a_run_learns_and_logs_every_step(finished):
-    lines = runs.lines(finished / "metrics.jsonl")
+    lines = tiny_runs.lines(finished / "metrics.jsonl")
     assert [line["step"] for line in lines] == list(range(13))
     assert [line["step"] for line in lines if "eval/accuracy" in line] == list(range(0, 13, 2))
     assert lines[-1]["eval/reward_mean"] > 2 * lines[0]["eval/reward_mean"] > 0
@@ -53,12 +53,12 @@ def test_a_run_learns_and_logs_every_step(finished):
     assert lines[1]["reward/parts/share"] == lines[1]["reward/mean"]
     # Warm-up ends with the first checkpoint, for which Orbax compiles a few slices.
     assert lines[1]["compiles"] > 0 and not any(line["compiles"] for line in lines[3:])
-    assert len(runs.lines(finished / "evaluations" / "step_000012.jsonl")) == 8 * 4
+    assert len(tiny_runs.lines(finished / "evaluations" / "step_000012.jsonl")) == 8 * 4
     assert sorted(path.name for path in (finished / "checkpoints").iterdir()) == ["10", "12", "5"]
 
 
 def test_each_draw_is_trained_on_or_dropped_exactly_once(finished):
-    records = [record for file in (finished / "trajectories").iterdir() for record in runs.lines(file)]
+    records = [record for file in (finished / "trajectories").iterdir() for record in tiny_runs.lines(file)]
     draws = json.loads((finished / "checkpoints/12/record/metadata").read_text())["progress"]["draws"]
     assert Counter(record["draw"] for record in records) == {
         d: 8 for d in range(draws["cursor"]) if d not in draws["unused"]
@@ -66,21 +66,21 @@ def test_each_draw_is_trained_on_or_dropped_exactly_once(finished):
     assert {record["status"] for record in records} == {"trained", "dropped_uniform", "dropped_reward_error"}
     failures = [record for record in records if "error" in record]
     assert all(record["row"] == 7 and "no sevens" in record["error"] for record in failures)
-    assert sum(line.get("reward/errors", 0) for line in runs.metrics(finished)) == len(failures)
+    assert sum(line.get("reward/errors", 0) for line in tiny_runs.metrics(finished)) == len(failures)
 
 
 def test_a_resume_applies_changed_settings_on_another_mesh(run, finished, copy, capsys):
     changes = {"optimizer__learning_rate": 1e-4, "optimizer__schedule": "constant", "mesh__tensor": 2}
     assert run(copy, steps=14, **changes) == 0
     assert "optimizer.learning_rate 0.005 -> 0.0001" in capsys.readouterr().err
-    lines = runs.metrics(copy)
-    assert lines[:13] == runs.metrics(finished)
+    lines = tiny_runs.metrics(copy)
+    assert lines[:13] == tiny_runs.metrics(finished)
     assert [(line["step"], line["learning_rate"]) for line in lines[13:]] == [
         (s, pytest.approx(1e-4)) for s in (13, 14)
     ]
-    assert runs.lines(copy / "metrics.jsonl")[14]["compiles"] == 0
-    tiny.assert_close(runs.arrays(copy, 14), runs.arrays(finished, 12), 5e-3)
-    assert runs.arrays(copy, 14, "adam")["count"] == 14
+    assert tiny_runs.lines(copy / "metrics.jsonl")[14]["compiles"] == 0
+    tiny.assert_close(tiny_runs.arrays(copy, 14), tiny_runs.arrays(finished, 12), 5e-3)
+    assert tiny_runs.arrays(copy, 14, "adam")["count"] == 14
 
 
 def test_logs_roll_back_to_the_checkpoint(run, finished, copy):
@@ -88,17 +88,19 @@ def test_logs_roll_back_to_the_checkpoint(run, finished, copy):
     with (copy / "metrics.jsonl").open("a") as file:
         file.write('{"step": 13, "lo')
     assert run(copy, steps=10) == 0
-    assert runs.metrics(copy) == runs.metrics(finished)[:11]
+    assert tiny_runs.metrics(copy) == tiny_runs.metrics(finished)[:11]
     assert max(file.name for file in (copy / "trajectories").iterdir()) == "step_000010.jsonl"
 
 
 def test_eval_and_a_new_run_start_from_the_chosen_checkpoint(run, finished, tmp_path, capsys):
-    wanted = {key: value for key, value in runs.metrics(finished)[10].items() if key.startswith("eval/")}
+    wanted = {key: value for key, value in tiny_runs.metrics(finished)[10].items() if key.startswith("eval/")}
     assert run(finished, "--step=10", f"--out={tmp_path / 'responses.jsonl'}", command="eval") == 0
     assert json.loads(capsys.readouterr().out) == {"step": 10, **wanted}
-    assert runs.lines(tmp_path / "responses.jsonl") == runs.lines(finished / "evaluations" / "step_000010.jsonl")
+    assert tiny_runs.lines(tmp_path / "responses.jsonl") == tiny_runs.lines(
+        finished / "evaluations" / "step_000010.jsonl"
+    )
     assert run(tmp_path / "new", steps=1, model__init_from=finished / "checkpoints" / "10") == 0
-    assert runs.metrics(tmp_path / "new")[0] == {"step": 0, **wanted}
+    assert tiny_runs.metrics(tmp_path / "new")[0] == {"step": 0, **wanted}
 
 
 @pytest.mark.parametrize(("family", "lora"), [("qwen3_moe", 0), ("llama", 4)])
@@ -106,7 +108,7 @@ def test_transformers_gives_an_export_the_same_logits(run, tmp_path, monkeypatch
     torch = pytest.importorskip("torch", reason="the oracle, transformers, needs torch")
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    monkeypatch.setattr("jaxrl.train.export.SHARD_BYTES", 30_000)
+    monkeypatch.setattr("jaxrl.trainer.export.SHARD_BYTES", 30_000)
     changes = {"tie_word_embeddings": bool(lora)}
     source = tiny.write_model(tmp_path / "source", family, **changes)
     options = {
@@ -116,13 +118,13 @@ def test_transformers_gives_an_export_the_same_logits(run, tmp_path, monkeypatch
         "data__eval": "",
     }
     assert run(tmp_path / "run", steps=2, model__path=source, **options) == 0
-    assert runs.metrics(tmp_path / "run")[2]["mismatch/max_logprob_gap"] < 1e-4
-    assert lora or runs.metrics(tmp_path / "run")[2]["moe/max_load"] > 1
+    assert tiny_runs.metrics(tmp_path / "run")[2]["mismatch/max_logprob_gap"] < 1e-4
+    assert lora or tiny_runs.metrics(tmp_path / "run")[2]["moe/max_load"] > 1
     assert cli.main(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--step=2"]) == 0
 
     model, tokens = tiny.model(family, changes=changes, lora=lora), np.arange(128) % tiny.VOCAB
     rows = Rows(tokens, np.arange(128), np.full(128, 127))
-    ours = jax.jit(model.logits)(tiny.params(model) | runs.arrays(tmp_path / "run", 2), rows)
+    ours = jax.jit(model.logits)(tiny.params(model) | tiny_runs.arrays(tmp_path / "run", 2), rows)
     after, before = (
         AutoModelForCausalLM.from_pretrained(folder)(torch.tensor(tokens)[None]).logits[0].detach().numpy()
         for folder in (tmp_path / "out", source)
@@ -151,7 +153,7 @@ def test_a_run_with_no_signal_or_held_out_prompts_says_why(run, task, tmp_path, 
     errors = capsys.readouterr().err
     assert "no learning signal" in errors and "rollout.max_new_tokens=8" in errors and "Answer:" in errors
     assert "also in the training set" in errors
-    assert runs.metrics(tmp_path)[1]["mismatch/max_logprob_gap"] is None
+    assert tiny_runs.metrics(tmp_path)[1]["mismatch/max_logprob_gap"] is None
 
 
 @pytest.mark.parametrize("key", ["reward__name", "eval__reward"])
@@ -180,18 +182,18 @@ def test_a_reward_that_always_fails_stops_the_run(run, task, copy, capsys, key):
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
 )
 def test_bad_input_gets_one_message_before_any_compile_and_damages_nothing(run, finished, capsys, changes, message):
-    before, compiles = runs.contents(finished), CompileCounter()
+    before, compiles = tiny_runs.contents(finished), CompileCounter()
     assert run(finished, **{"steps": 13, **changes}) == 1
     errors = capsys.readouterr().err
     assert errors.count("Error: ") == 1 and message in errors.partition("Error: ")[2]
-    assert compiles.take() == 0 and runs.contents(finished) == before
+    assert compiles.take() == 0 and tiny_runs.contents(finished) == before
 
 
 def test_folders_that_are_not_this_runs_are_refused(run, finished, tiny_folder, tmp_path, capsys):
     def refused(code, message):
         return code == 1 and message in capsys.readouterr().err
 
-    before = runs.contents(finished)
+    before = tiny_runs.contents(finished)
     assert refused(run(finished, model__path=tiny.write_model(tmp_path / "other", "qwen3", seed=1)), "another model")
     assert refused(run(tiny_folder), "not a jaxrl run's")
     assert refused(run(finished, "--step=7", command="eval"), "It has: 5, 10, 12")
@@ -200,7 +202,7 @@ def test_folders_that_are_not_this_runs_are_refused(run, finished, tiny_folder, 
     holder.lock()
     assert refused(run(finished, steps=13), "in use")
     holder.unlock()
-    assert runs.contents(finished) == before
+    assert tiny_runs.contents(finished) == before
 
 
 def test_grade(tmp_path, capsys):

@@ -4,7 +4,7 @@ import pytest
 
 from jaxrl.errors import UserError
 from jaxrl.flags import load_config
-from jaxrl.train.objective import importance_level
+from jaxrl.learner.objective import importance_level
 from jaxrl.validation import doubts
 
 

@@ -21,8 +21,8 @@ from jaxrl.appo_config import AppoConfig
 from jaxrl.config import Config, settings
 from jaxrl.errors import UserError
 from jaxrl.flags import load_config, parse_value
-from tests import runs
-from tests.runs import ROOT
+from tests import tiny_runs
+from tests.tiny_runs import ROOT
 from tpu import options as tpu_options
 
 FILES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -255,7 +255,7 @@ def test_the_readme_trains_reports_and_exports(folder, tiny_folder, monkeypatch,
     small |= {"algorithm.dynamic_sampling": False, "algorithm.mini_batches": 1}  # a random model is never right
     flags = [*objective, *episode, *(f"--config.{key}={value}" for key, value in small.items())]
     assert cli.main([*command("README.md", "train --config=dapo --config.run_dir=runs/mine"), *flags]) == 0
-    step = runs.lines(folder / "runs/mine/metrics.jsonl")[1]
+    step = tiny_runs.lines(folder / "runs/mine/metrics.jsonl")[1]
     assert step["reward/errors"] == step["response/episode_errors"] == 0 and step["grad_norm"] > 0
     assert "objective/moved" in step and "eval/accuracy" in step
 

@@ -6,8 +6,8 @@ import pytest
 
 from jaxrl.errors import UserError
 from jaxrl.flags import load_config
-from jaxrl.train.optimizer import learning_rate
-from tests.runs import ROOT
+from jaxrl.learner.optimizer import learning_rate
+from tests.tiny_runs import ROOT
 
 
 def test_overrides_take_the_type_of_their_setting():

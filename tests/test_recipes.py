@@ -9,19 +9,19 @@ import pytest
 
 from jaxrl.config import RewardConfig
 from jaxrl.data.columns import ANSWER_COLUMNS, find_column, read_label
-from jaxrl.data.scoring import Scorer
 from jaxrl.data.sources import read_rows
-from jaxrl.data.types import Response
 from jaxrl.errors import UserError
 from jaxrl.flags import load_config
+from jaxrl.learner.batches import make_batches
+from jaxrl.learner.packing import PackingSpec
 from jaxrl.models.architecture import read_architecture
 from jaxrl.models.source import architecture_of
+from jaxrl.planning import shapes, tracing
+from jaxrl.rewards.scoring import Scorer
+from jaxrl.rewards.types import Response
 from jaxrl.rollout.limits import limits
-from jaxrl.train import ahead, shapes
-from jaxrl.train.batches import make_batches
-from jaxrl.train.packing import PackingSpec
 from tests import tiny
-from tests.runs import ROOT
+from tests.tiny_runs import ROOT
 
 SHAPES = {
     "Qwen/Qwen2.5-1.5B-Instruct": "qwen2.5-1.5b",
@@ -124,7 +124,7 @@ def test_the_step_traces(name, shared_data, tiny_folder):
     model = shapes.build_model(config, arch, jax.devices()[:8])
     longest = config.data.max_prompt_tokens
     shapes.decoder_spec(config, model, longest, (0,))
-    state, metrics = ahead.trace_train_step(model, config, shapes.packing_spec(config, model, longest)).out_info
+    state, metrics = tracing.trace_train_step(model, config, shapes.packing_spec(config, model, longest)).out_info
     terms = {"kl": config.kl.coef, "critic/loss": config.critic.enabled, "distill/kl": config.distill.teacher}
     assert {term for term in terms if term in metrics} == {term for term, wanted in terms.items() if wanted}
     assert all("lora" in weight for weight in state.params) == bool(config.model.lora_rank)

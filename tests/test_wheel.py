@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from tests.runs import ROOT
+from tests.tiny_runs import ROOT
 
 
 def test_the_wheel_holds_every_file_of_the_packages_and_the_recipes(tmp_path):

@@ -11,6 +11,11 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from jaxrl.config import Config, MeshConfig
+from jaxrl.learner.companions import Companions
+from jaxrl.learner.learner import Learner, describe_frozen, describe_others, describe_state
+from jaxrl.learner.optimizer import TrainState
+from jaxrl.learner.packing import PackingSpec, pack
+from jaxrl.learner.step import gradients
 from jaxrl.models import weights
 from jaxrl.models.architecture import read_architecture
 from jaxrl.models.layers import Lora
@@ -18,12 +23,8 @@ from jaxrl.models.source import stored_tensors
 from jaxrl.models.transformer import Transformer
 from jaxrl.parallel.mesh import build_mesh
 from jaxrl.parallel.sharding import Layout
-from jaxrl.rollout.types import Sequence, Trajectory
-from jaxrl.train.companions import Companions
-from jaxrl.train.learner import Learner, describe_frozen, describe_others, describe_state
-from jaxrl.train.optimizer import TrainState
-from jaxrl.train.packing import PackingSpec, pack
-from jaxrl.train.step import gradients
+from jaxrl.rollout.types import Trajectory
+from jaxrl.samplers.types import Sequence
 
 VOCAB = 96
 EOS = 0

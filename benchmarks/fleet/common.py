@@ -18,7 +18,7 @@ from safetensors.numpy import save_file
 
 from jaxrl.config import Config
 from jaxrl.models.source import SMALL_FILES, architecture_of, small_files, stored_tensors
-from jaxrl.train.shapes import build_model
+from jaxrl.planning.shapes import build_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -16,16 +16,17 @@ from common import SMOLLM, load, post, random_model, server
 
 from jaxrl.config import Config, MemoryConfig, ModelConfig
 from jaxrl.data.arithmetic import arithmetic_rows
+from jaxrl.hosts.allocator import keep_freed_memory
+from jaxrl.hosts.process import configure_process
+from jaxrl.learner.learner import Learner, describe_state
+from jaxrl.learner.optimizer import TrainState
+from jaxrl.learner.packing import PackingSpec, pack
 from jaxrl.models import weights
 from jaxrl.models.source import Source
 from jaxrl.models.transformer import Params
-from jaxrl.parallel.allocator import keep_freed_memory
-from jaxrl.parallel.process import configure_process
-from jaxrl.rollout.types import Sequence, Trajectory
-from jaxrl.train.learner import Learner, describe_state
-from jaxrl.train.optimizer import TrainState
-from jaxrl.train.packing import PackingSpec, pack
-from jaxrl.train.shapes import build_model
+from jaxrl.planning.shapes import build_model
+from jaxrl.rollout.types import Trajectory
+from jaxrl.samplers.types import Sequence
 from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang.store import Reader, Store, as_bits, new_version
 

@@ -18,10 +18,10 @@ import jax.numpy as jnp
 from common import SMOLLM, load, server
 
 from jaxrl.config import Config, ModelConfig
+from jaxrl.hosts.allocator import keep_freed_memory
 from jaxrl.models import weights
 from jaxrl.models.source import Source
-from jaxrl.parallel.allocator import keep_freed_memory
-from jaxrl.train.shapes import build_model
+from jaxrl.planning.shapes import build_model
 from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang.store import Store, as_bits, new_version
 

@@ -11,12 +11,12 @@ import jax
 
 from jaxrl.config import Config
 from jaxrl.flags import load_config
+from jaxrl.learner.learner import describe_frozen, describe_state
 from jaxrl.models.source import architecture_of
+from jaxrl.planning import shapes, tracing
 from jaxrl.planning.compiler import compiled_bytes
 from jaxrl.planning.hardware import Hardware
 from jaxrl.telemetry.chips import GIB
-from jaxrl.train import ahead, shapes
-from jaxrl.train.learner import describe_frozen, describe_state
 
 MOST_GROWTH = 2.3
 
@@ -24,7 +24,7 @@ MOST_GROWTH = 2.3
 def measure(config: Config, hardware: Hardware, whole: bool) -> tuple[float, float]:
     """The peak, and the activations: the peak less the weights and their gradients, in float32 and in bfloat16."""
     arch, prompt, started = architecture_of(config.model.path), config.data.max_prompt_tokens, time.monotonic()
-    model = shapes.build_model(config, arch, ahead.tpu_devices(f"{hardware.chip}:{hardware.topology}"))
+    model = shapes.build_model(config, arch, tracing.tpu_devices(f"{hardware.chip}:{hardware.topology}"))
     weights, frozen = (
         sum(x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in described.values())
         for described in (describe_state(model, config).params, describe_frozen(model, config))

@@ -24,19 +24,20 @@ import numpy as np
 
 from jaxrl.config import AlgorithmConfig, Config, DelethinkConfig, RolloutConfig
 from jaxrl.data.types import Problem
+from jaxrl.learner.learner import Learner, describe_state
+from jaxrl.learner.optimizer import TrainState
+from jaxrl.learner.packing import pack
 from jaxrl.models import weights
 from jaxrl.models.architecture import read_architecture
 from jaxrl.models.transformer import Params, Transformer
-from jaxrl.rollout.decoder import Decoder
-from jaxrl.rollout.embedded import EmbeddedSampler
+from jaxrl.planning import shapes
 from jaxrl.rollout.episodes import load_episode
 from jaxrl.rollout.limits import limits
 from jaxrl.rollout.turns import Chat, Turns
-from jaxrl.rollout.types import Sampling, Trajectory
-from jaxrl.train import shapes
-from jaxrl.train.learner import Learner, describe_state
-from jaxrl.train.optimizer import TrainState
-from jaxrl.train.packing import pack
+from jaxrl.rollout.types import Trajectory
+from jaxrl.samplers.embedded.decoder import Decoder
+from jaxrl.samplers.embedded.sampler import EmbeddedSampler
+from jaxrl.samplers.types import Sampling
 
 MODEL = {
     "model_type": "qwen2",

@@ -21,16 +21,17 @@ import psutil
 from etils import epath
 
 from jaxrl.config import Config, MemoryConfig
+from jaxrl.learner.learner import Learner, describe_state
+from jaxrl.learner.optimizer import TrainState
+from jaxrl.learner.packing import pack
 from jaxrl.models import weights
 from jaxrl.models.architecture import read_architecture
-from jaxrl.rollout.types import Sequence, Trajectory
+from jaxrl.planning import shapes
+from jaxrl.rollout.types import Trajectory
+from jaxrl.samplers.types import Sequence
 from jaxrl.telemetry.audit import audit_memory
 from jaxrl.telemetry.chips import MIB
 from jaxrl.telemetry.memory import MemoryMonitor
-from jaxrl.train import shapes
-from jaxrl.train.learner import Learner, describe_state
-from jaxrl.train.optimizer import TrainState
-from jaxrl.train.packing import pack
 
 # Two of SmolLM2-135M's layers: steps that are short enough to time in many pairs.
 SMALL = {

@@ -13,12 +13,12 @@ from huggingface_hub import hf_hub_download
 
 from jaxrl.config import Config
 from jaxrl.flags import load_config
+from jaxrl.learner.learner import describe_state
 from jaxrl.models.architecture import read_architecture
 from jaxrl.models.source import read_json
 from jaxrl.models.transformer import Transformer
-from jaxrl.rollout.decoder import Decoder
-from jaxrl.train import ahead, shapes
-from jaxrl.train.learner import describe_state
+from jaxrl.planning import shapes, tracing
+from jaxrl.samplers.embedded.decoder import Decoder
 
 GIB = 2**30
 
@@ -44,7 +44,7 @@ CASES = {
 def build(case: Case, models: Path | None, flags: list[str]) -> tuple[Config, Transformer]:
     config = load_config(f"dapo:{case.preset}", [*case.flags, *flags])
     file = models / case.preset / "config.json" if models else Path(hf_hub_download(config.model.path, "config.json"))
-    return config, shapes.build_model(config, read_architecture(read_json(file)), ahead.tpu_devices(case.topology))
+    return config, shapes.build_model(config, read_architecture(read_json(file)), tracing.tpu_devices(case.topology))
 
 
 def weights_gib(model: Transformer, config: Config) -> float:
@@ -62,12 +62,12 @@ def measure_sampler(config: Config, model: Transformer) -> None:
 def measure(case: Case, config: Config, model: Transformer, dump: Path | None) -> float:
     """Prints the case's figures. Returns its activations: the peak less weights, Adam's state and gradients."""
     spec = shapes.packing_spec(config, model, config.data.max_prompt_tokens)
-    compiled = ahead.trace_train_step(model, config, spec, None if case.accumulate else 1).lower().compile()
+    compiled = tracing.trace_train_step(model, config, spec, None if case.accumulate else 1).lower().compile()
     if dump:
         dump.write_text(compiled.as_text())
 
     weights = weights_gib(model, config)
-    peak, gather = compiled.memory_analysis().peak_memory_in_bytes / GIB, ahead.largest_gather(compiled.as_text())
+    peak, gather = compiled.memory_analysis().peak_memory_in_bytes / GIB, tracing.largest_gather(compiled.as_text())
     versus = f", {peak / case.maxtext_gib:.2f}x MaxText's {case.maxtext_gib}" if case.maxtext_gib else ""
     print(f"{case.preset} on {case.topology}, rows of {spec.row_length}, accumulating: {case.accumulate}")
     print(f"  peak {peak:.2f} GiB{versus}; weights and Adam {3 * weights:.2f}; activations {peak - 4 * weights:.2f}")

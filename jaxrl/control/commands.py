@@ -19,12 +19,12 @@ from jaxrl.control.network import Network
 from jaxrl.control.normaliser import Normaliser
 from jaxrl.control.sampling import Sampler
 from jaxrl.errors import UserError
-from jaxrl.parallel.allocator import keeping_freed_memory_on_cpu
-from jaxrl.parallel.process import catching_stop_signals, configure_process
+from jaxrl.hosts.allocator import keeping_freed_memory_on_cpu
+from jaxrl.hosts.process import catching_stop_signals, configure_process
+from jaxrl.runs import checkpoints, resume
+from jaxrl.runs.run_folder import RunFolder, json_lines
 from jaxrl.telemetry.display import Display
 from jaxrl.telemetry.memory import MemoryMonitor
-from jaxrl.train import checkpoints, resume
-from jaxrl.train.run_folder import RunFolder, json_lines
 
 log = logging.getLogger("jaxrl")
 

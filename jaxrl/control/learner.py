@@ -18,7 +18,7 @@ from jaxrl.control.normaliser import Normaliser
 from jaxrl.control.objective import Targets
 from jaxrl.control.rollouts import Rollout
 from jaxrl.errors import UserError
-from jaxrl.train.optimizer import TrainState, apply_gradients, learning_rate
+from jaxrl.learner.optimizer import TrainState, apply_gradients, learning_rate
 
 
 class State(NamedTuple):

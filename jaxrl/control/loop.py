@@ -13,13 +13,13 @@ from jaxrl.appo_config import AppoConfig
 from jaxrl.control.learner import Learner
 from jaxrl.control.sampling import Sampler
 from jaxrl.errors import Stopped
+from jaxrl.runs.checkpoints import Saver, items_of
+from jaxrl.runs.run_folder import RunFolder
 from jaxrl.telemetry.alarms import NonFiniteWatch
 from jaxrl.telemetry.compiles import CompileCounter
 from jaxrl.telemetry.display import Display
 from jaxrl.telemetry.memory import MemoryMonitor
 from jaxrl.telemetry.profiles import Profiler
-from jaxrl.train.checkpoints import Saver, items_of
-from jaxrl.train.run_folder import RunFolder
 
 log = logging.getLogger("jaxrl")
 

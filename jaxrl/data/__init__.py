@@ -1,1 +1,1 @@
-"""Problems, prompt templates and rewards."""
+"""Problems: files, columns and prompt templates."""

@@ -1,44 +1,7 @@
-"""The `dapo_math` reward (arXiv 2503.14476): the last `Answer:` line, compared with the label as text."""
-
-import re
-
-from jaxrl.data.columns import plain_number
-from jaxrl.data.types import Response
+"""The prompt that asks for an answer in the form that the `dapo_math` reward reads."""
 
 DAPO_PROMPT_TEMPLATE = (
     "{prompt}\n\n"
     "Work through the problem step by step. End with a line that holds only the final answer, in this form:\n"
     "Answer: <your answer>"
 )
-
-_LAST_ANSWER = re.compile(r".*answer\s*:\s*([^\n]*)", re.IGNORECASE | re.DOTALL)
-# Deleted in this order. The words are Minerva's (arXiv 2206.14858), odd ones included, so that scores compare.
-_DELETED = (
-    *("an ", "a ", r"\$", r"\ ", " "),
-    *("square", "ways", "integers", "dollars", "mph", "inches", "hours", "km", "units", "sue", "points", "feet"),
-    *("minutes", "digits", "cents", "degrees", "cm", "gm", "pounds", "meters", "meals", "edges", "students"),
-    *("childrentickets", "multiples", r"\text{s}", r"\text{.}", r"\text{}^2", r"\text{}^3", r"\text{}", r"\mathrm{th}"),
-    *(r"^\circ", r"^{\circ}", r"\ldots", r"\dots", r"\;", r",\!", "{,}", '"'),
-)
-
-
-def dapo_math(response: Response) -> float:
-    found = _LAST_ANSWER.match(response.text[-300:])
-    label = normalise(response.answer)
-    # Data sets and spreadsheets store 25 as 025, 25.0 or 2.5E+01.
-    accepted = {label, plain_number(label)} - {""}
-    return 1.0 if found and normalise(found[1]) in accepted else -1.0
-
-
-def normalise(answer: str) -> str:
-    answer = answer.rpartition("=")[2]
-    for piece in _DELETED:
-        answer = answer.replace(piece, "")
-    if span := re.search(r"\$(.*?)\$", answer):
-        answer = span[1]
-    answer = re.sub(r"\\(?:text|textbf|overline)\{(.*?)\}", r"\1", answer)
-    answer = re.sub(r"\\boxed\{(.*)\}", r"\1", answer)
-    answer = re.sub(r"frac([^{])(.)", r"frac{\1}{\2}", answer)
-    answer = re.sub(r"sqrt([^{])", r"sqrt{\1}", answer)
-    answer = answer.replace("$", "").strip()
-    return answer.replace(",", "") if answer.replace(",", "").isdigit() else answer

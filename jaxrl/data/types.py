@@ -12,21 +12,3 @@ class Problem:
     tokens: np.ndarray  # The rendered prompt: int32, at least one token.
     answer: str
     row: dict[str, Any]  # The whole source row.
-
-
-@dataclass(frozen=True)
-class Response:
-    """What a reward function gets."""
-
-    text: str
-    tokens: list[int]
-    finish_reason: str  # "stop", or "length" when the response was cut off.
-    answer: str
-    row: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Score:
-    reward: float
-    correct: bool
-    parts: dict[str, float]

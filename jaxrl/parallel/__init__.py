@@ -1,1 +1,1 @@
-"""The device mesh, sharding rules and hosts."""
+"""The device mesh and the sharding rules."""

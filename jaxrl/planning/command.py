@@ -12,11 +12,10 @@ from jaxrl.data.problems import load_problems
 from jaxrl.data.sources import is_hub_name
 from jaxrl.errors import UserError
 from jaxrl.models.source import architecture_of, small_files
-from jaxrl.planning import compiler
+from jaxrl.planning import compiler, shapes
 from jaxrl.planning.hardware import Hardware
 from jaxrl.planning.report import as_text, describe, describe_candidate
 from jaxrl.planning.search import Candidate, Search, changed
-from jaxrl.train import shapes
 
 log = logging.getLogger("jaxrl")
 

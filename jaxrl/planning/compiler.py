@@ -19,12 +19,12 @@ from typing import Any, NoReturn
 import jax
 
 from jaxrl.config import Config
+from jaxrl.learner.learner import describe_frozen, describe_state
 from jaxrl.models.architecture import Architecture
+from jaxrl.planning import shapes, tracing
 from jaxrl.planning.hardware import Hardware
-from jaxrl.rollout.decoder import Decoder
+from jaxrl.samplers.embedded.decoder import Decoder
 from jaxrl.telemetry.chips import GIB
-from jaxrl.train import ahead, shapes
-from jaxrl.train.learner import describe_frozen, describe_state
 
 _DEVICE_TOTAL = re.compile(r"Memory Space: default.*\nTotal bytes: (\d+) ")
 _TOO_LARGE = re.compile(r"Used ([\d.]+)G of [\d.]+G hbm")
@@ -64,12 +64,12 @@ def _lower(config: Config, arch: Architecture, hardware: Hardware, prompt: int, 
     devices = None
     if hardware.platform == "tpu":
         topology = hardware.topology if hardware.chips > 1 else "2x2"  # the compiler describes only whole hosts
-        devices = ahead.tpu_devices(f"{hardware.chip}:{topology}", hardware.slices)[: hardware.devices]
+        devices = tracing.tpu_devices(f"{hardware.chip}:{topology}", hardware.slices)[: hardware.devices]
     model = shapes.build_model(config, arch, devices)
     if phase == "rollout":
         params = describe_state(model, config).params | describe_frozen(model, config)
         return Decoder(model, shapes.decoder_spec(config, model, prompt, (0,))).lower(params)["decode"]
-    return ahead.trace_train_step(model, config, shapes.packing_spec(config, model, prompt)).lower()
+    return tracing.trace_train_step(model, config, shapes.packing_spec(config, model, prompt)).lower()
 
 
 def _watch(folder: Path) -> NoReturn:

@@ -15,16 +15,16 @@ from jax.sharding import AbstractMesh
 from jaxrl.config import Config, MeshConfig, settings
 from jaxrl.errors import UserError
 from jaxrl.kernels.attention import ALIGNMENT
+from jaxrl.learner.companions import Companions
+from jaxrl.learner.packing import PackingSpec
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.transformer import Transformer
 from jaxrl.parallel.mesh import AXES
 from jaxrl.parallel.sharding import round_up
+from jaxrl.planning import shapes
+from jaxrl.planning.estimate import Estimate, estimate
 from jaxrl.planning.hardware import GPUS_PER_NODE, Hardware
 from jaxrl.planning.speed import update_seconds
-from jaxrl.train import shapes
-from jaxrl.train.companions import Companions
-from jaxrl.train.estimate import Estimate, estimate
-from jaxrl.train.packing import PackingSpec
 
 _WORTH_A_CHANGE = 1.15  # the ranking is too rough to overrule the user for less
 _MOST_TOKENS, _MOST_CONTEXT = 16384, 64

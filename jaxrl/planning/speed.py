@@ -5,12 +5,12 @@ import math
 import numpy as np
 
 from jaxrl.config import Config
+from jaxrl.learner.packing import PackingSpec
 from jaxrl.models.transformer import Transformer
+from jaxrl.planning.estimate import Footprint
 from jaxrl.planning.hardware import GPUS_PER_NODE, Hardware
 from jaxrl.telemetry.chips import CHIPS
-from jaxrl.train.estimate import Footprint
-from jaxrl.train.packing import PackingSpec
-from jaxrl.train.utilization import head_flops, layer_flops
+from jaxrl.telemetry.utilization import head_flops, layer_flops
 
 _EFFICIENCY = 0.6  # of large matmuls
 _CPU_FLOPS = 1e11

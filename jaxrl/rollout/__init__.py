@@ -1,1 +1,1 @@
-"""Samplers, episodes and their scheduling."""
+"""Episodes, and gathering a batch of scored groups."""

@@ -9,12 +9,13 @@ import numpy as np
 
 from jaxrl.config import Config, DelethinkConfig
 from jaxrl.data.types import Problem
-from jaxrl.data.user_code import describe_error, file_of, load_function
 from jaxrl.errors import Stopped, UserError
 from jaxrl.rollout.calculator import calculator
 from jaxrl.rollout.limits import Limits
 from jaxrl.rollout.turns import Turns
-from jaxrl.rollout.types import Episode, EpisodeFailed, Sequence, Trajectory
+from jaxrl.rollout.types import Episode, Trajectory
+from jaxrl.samplers.types import EpisodeFailed, Sequence
+from jaxrl.user_code import describe_error, file_of, load_function
 
 
 async def single_turn(sampler: Turns, problem: Problem) -> Trajectory:

@@ -6,12 +6,14 @@ from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from jaxrl.data.scoring import RewardFailed, Scorer
-from jaxrl.data.types import Problem, Response
+from jaxrl.data.text import text_of
+from jaxrl.data.types import Problem
+from jaxrl.rewards.scoring import RewardFailed, Scorer
+from jaxrl.rewards.types import Response
 from jaxrl.rollout.episodes import single_turn
-from jaxrl.rollout.text import text_of
 from jaxrl.rollout.turns import Chat, Turns
-from jaxrl.rollout.types import Attempt, Episode, EpisodeFailed, Group, Sampler, Sampling, Trajectory
+from jaxrl.rollout.types import Attempt, Episode, Group, Trajectory
+from jaxrl.samplers.types import EpisodeFailed, Sampler, Sampling
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.data.text import text_of
 from jaxrl.errors import UserError
-from jaxrl.rollout.text import text_of
-from jaxrl.rollout.types import Sampler, Sampling, Sequence
+from jaxrl.samplers.types import Sampler, Sampling, Sequence
 
 _SAID, _REPLIED = "\0said\0", "\0replied\0"
 

@@ -1,39 +1,14 @@
-"""What passes between samplers, episodes and the trainer. Token ids travel the whole way."""
+"""What passes between episodes and the trainer. Token ids travel the whole way."""
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 import numpy as np
 
-from jaxrl.data.types import Problem, Score
-
-T = TypeVar("T")
-
-
-class EpisodeFailed(Exception):
-    """An episode gave no trajectory. Its group is dropped, and the run goes on."""
-
-
-@dataclass(frozen=True)
-class Sampling:
-    max_new_tokens: int
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-
-
-@dataclass(frozen=True)
-class Sequence:
-    """A prompt and its continuation."""
-
-    prompt: np.ndarray
-    response: np.ndarray  # with the stop token, if there was one
-    logprobs: np.ndarray  # the sampler's: after temperature, before top-p and top-k
-    loss_mask: np.ndarray  # which response tokens are trained on
-    versions: np.ndarray  # the step whose weights sampled each response token
-    finish_reason: str  # "stop" or "length"
-    routes: np.ndarray | None = None  # [prompt + response - 1, layers, top_k]
+from jaxrl.data.types import Problem
+from jaxrl.rewards.types import Score
+from jaxrl.samplers.types import Sequence
 
 
 @dataclass(frozen=True)
@@ -81,28 +56,6 @@ class Group:
     @property
     def errors(self) -> list[str]:
         return [attempt.error for attempt in self.attempts if attempt.score is None]
-
-
-class Sampler(Protocol):
-    async def publish(self, version: int) -> None:
-        """Starts to hand over the trainer's present weights."""
-
-    async def generate(self, prompt: np.ndarray, sampling: Sampling, key: tuple[int, ...]) -> Sequence:
-        """Continues `prompt`. `key` is (seed, step, draw, sample, turn): it names the request and its group."""
-
-    def start(self, episode: Coroutine[Any, Any, T]) -> Awaitable[T]:
-        """Runs an episode that will call `generate`."""
-
-    async def ready(self, version: int) -> None:
-        """Returns once later requests are sure to be served by a published `version`, or a newer one."""
-        return
-
-    async def release(self) -> None:
-        """Frees the memory that it shares with the trainer, until the next `publish`."""
-        return
-
-    def take_metrics(self) -> dict[str, Any]:
-        return {}
 
 
 # Takes a `Turns` and a problem.

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from jaxrl import losses
 from jaxrl.config import AlgorithmConfig, Config, CriticConfig, ImportanceConfig, KLConfig
-from jaxrl.train import advantages, objective
-from jaxrl.train.packing import Batch, MicroBatch
+from jaxrl.learner import advantages, objective
+from jaxrl.learner.packing import Batch, MicroBatch
 
 
 def batch_of(config: Config, x: SimpleNamespace) -> Batch:

@@ -13,7 +13,7 @@ pytest.importorskip("ale_py", reason="needs the atari extra")
 
 from jaxrl import cli
 from jaxrl.control.evaluation import summarise
-from tests import runs
+from tests import tiny_runs
 
 pytestmark = pytest.mark.slow
 
@@ -45,13 +45,13 @@ def test_a_synchronous_run_repeats_exactly_and_can_be_evaluated(tmp_path, capsys
     first, second = tmp_path / "first", tmp_path / "second"
     assert cli.main(["train", *flags(first, actors__asynchronous=False, eval__games=2)]) == 0
     assert cli.main(["train", *flags(second, actors__asynchronous=False, checkpoint__every=32)]) == 0
-    lines = runs.metrics(first)
+    lines = tiny_runs.metrics(first)
     assert [line["step"] for line in lines] == list(range(0, 257, 32))
-    assert [{k: v for k, v in line.items() if not k.startswith("eval/")} for line in lines] == runs.metrics(second)
+    assert [{k: v for k, v in line.items() if not k.startswith("eval/")} for line in lines] == tiny_runs.metrics(second)
     assert {line["policy_lag/max"] for line in lines[1:]} == {0}
-    jax.tree.map(np.testing.assert_array_equal, runs.arrays(first, 256), runs.arrays(second, 256))
-    games = runs.lines(first / "episode_metrics.jsonl")
-    assert games == runs.lines(second / "episode_metrics.jsonl")
+    jax.tree.map(np.testing.assert_array_equal, tiny_runs.arrays(first, 256), tiny_runs.arrays(second, 256))
+    games = tiny_runs.lines(first / "episode_metrics.jsonl")
+    assert games == tiny_runs.lines(second / "episode_metrics.jsonl")
     assert [game["frames"] for game in games] == [100] * 8  # 64 decisions in each of 4, at 25 a game
 
     capsys.readouterr()
@@ -70,7 +70,7 @@ def test_a_synchronous_run_repeats_exactly_and_can_be_evaluated(tmp_path, capsys
 
 def test_the_latest_five_checkpoints_and_the_best_are_kept_across_a_resume(tmp_path):
     from jaxrl.appo_config import AppoConfig
-    from jaxrl.train import checkpoints
+    from jaxrl.runs import checkpoints
 
     folder = checkpoints.absolute(str(tmp_path))
     for scores in ({1: None, 2: 7.0, 3: 9.0, 4: 8.0}, dict.fromkeys(range(5, 11), 1.0)):
@@ -84,10 +84,10 @@ def test_the_latest_five_checkpoints_and_the_best_are_kept_across_a_resume(tmp_p
 
 def test_a_run_outlives_dead_and_stalled_actors_up_to_a_limit_and_resumes(tmp_path):
     log = tmp_path / "metrics.jsonl"
-    process = runs.start(flags(tmp_path, steps=10**6, actors__timeout=3, actors__restarts=2))
+    process = tiny_runs.start(flags(tmp_path, steps=10**6, actors__timeout=3, actors__restarts=2))
 
     def seen(restarts):
-        runs.wait_until(lambda: log.exists() and f'"actor_restarts": {restarts}' in log.read_text(), process)
+        tiny_runs.wait_until(lambda: log.exists() and f'"actor_restarts": {restarts}' in log.read_text(), process)
 
     def oldest_actor():
         actors = [child for child in psutil.Process(process.pid).children() if "spawn_main" in str(child.cmdline())]
@@ -98,20 +98,20 @@ def test_a_run_outlives_dead_and_stalled_actors_up_to_a_limit_and_resumes(tmp_pa
             seen(restarts)
             os.kill(oldest_actor().pid, number)
     finally:
-        errors = runs.finish(process, 1)
+        errors = tiny_runs.finish(process, 1)
     assert "died, with exit code -9. A new one" in errors
     assert "stalled" in errors
     assert "actors.restarts=2 allows no more" in errors
 
-    before = runs.metrics(tmp_path)
+    before = tiny_runs.metrics(tmp_path)
     assert max(line.get("policy_lag/max", 0) for line in before) > 0
     steps = before[-1]["step"] + 64
     assert cli.main(["train", *flags(tmp_path, steps=steps)]) == 0
-    after = runs.metrics(tmp_path)
+    after = tiny_runs.metrics(tmp_path)
     assert after[:-2] == before
     assert (after[-1]["step"], after[-1]["updates"]) == (steps, steps // 32 * 4)
-    assert runs.arrays(tmp_path, steps, "adam")["count"] == steps // 32 * 4
-    assert runs.arrays(tmp_path, steps, "normalisers")["inputs"]["seen"] == 1 + steps // 8 * 9
+    assert tiny_runs.arrays(tmp_path, steps, "adam")["count"] == steps // 32 * 4
+    assert tiny_runs.arrays(tmp_path, steps, "normalisers")["inputs"]["seen"] == 1 + steps // 8 * 9
 
 
 def test_the_interval_is_students():

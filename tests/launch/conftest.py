@@ -8,7 +8,7 @@ import pytest
 
 from tests.launch import bucket as buckets
 from tests.launch import gcloud
-from tests.runs import ROOT
+from tests.tiny_runs import ROOT
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ import pytest
 import tensorstore as ts
 
 from jaxrl.errors import UserError
-from jaxrl.parallel.process import configure_process
-from jaxrl.rollout.fleet.listing import Listing
-from jaxrl.train import lease
-from jaxrl.train.run_folder import RunFolder
+from jaxrl.hosts.process import configure_process
+from jaxrl.runs import lease
+from jaxrl.runs.run_folder import RunFolder
+from jaxrl.samplers.fleet.listing import Listing
 from jaxrl.weights.keeper import Keeper
 from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang.store import Reader, Store, new_version

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from jaxrl.flags import load_config
-from tests.runs import ROOT
+from tests.tiny_runs import ROOT
 
 AWKWARD = '--config.data.system_prompt=it\'s  "$HOME"; `touch x` * %j'
 

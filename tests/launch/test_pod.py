@@ -11,7 +11,7 @@ import zipfile
 
 import pytest
 
-from tests import runs
+from tests import tiny_runs
 from tests.launch import gcloud
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="TPU hosts run Linux")]
@@ -85,7 +85,7 @@ def test_a_spot_pod_queues_is_preempted_and_resumes_with_no_local_state(cloud, b
         *("run", "pod", "--zone=us-east5-a", "--hardware=v5p-16", "--spot", "--poll=1", "--restarts=0"),
         *(f"--python={python}", "--requirements=requirements.txt", "--setup=setup.sh", "--env=GATE"),
         *("--ship=note", "--ship=required-1-py3-none-any.whl"),
-        *runs.flags("", tmp_path, "gs://bucket/runs/a", **settings),
+        *tiny_runs.flags("", tmp_path, "gs://bucket/runs/a", **settings),
         HF_TOKEN="hf_a secret's value",
         GATE=str(gate),
     )

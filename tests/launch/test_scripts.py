@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from tests.runs import ROOT
+from tests.tiny_runs import ROOT
 
 
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="shellcheck is not installed")

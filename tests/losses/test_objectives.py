@@ -5,8 +5,8 @@ import pytest
 
 from jaxrl import losses
 from jaxrl.config import Config, ImportanceConfig, RolloutConfig
-from jaxrl.train.objective import importance
-from jaxrl.train.packing import MicroBatch
+from jaxrl.learner.objective import importance
+from jaxrl.learner.packing import MicroBatch
 
 seeds = pytest.mark.parametrize("seed", range(5))
 

@@ -3,7 +3,7 @@ import runpy
 import numpy as np
 import pytest
 
-from tests.runs import ROOT, lines
+from tests.tiny_runs import ROOT, lines
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
+from jaxrl.learner.packing import pack
 from jaxrl.models import weights
 from jaxrl.models.transformer import Rows
-from jaxrl.train.packing import pack
 from tests import tiny
 
 ROUTER = "layers.mlp.gate.weight"

@@ -9,18 +9,17 @@ import pytest
 
 from jaxrl.errors import UserError
 from jaxrl.flags import load_config
+from jaxrl.learner.companions import Companions
+from jaxrl.learner.learner import describe_frozen, describe_others, describe_state
 from jaxrl.models import weights
 from jaxrl.models.source import architecture_of
 from jaxrl.models.transformer import Rows
-from jaxrl.planning import compiler
+from jaxrl.planning import compiler, estimate, shapes
 from jaxrl.planning.command import plan
 from jaxrl.planning.hardware import Hardware
 from jaxrl.planning.search import Search
-from jaxrl.rollout.decoder import Decoder
+from jaxrl.samplers.embedded.decoder import Decoder
 from jaxrl.telemetry import gauges
-from jaxrl.train import estimate, shapes
-from jaxrl.train.companions import Companions
-from jaxrl.train.learner import describe_frozen, describe_others, describe_state
 from tests import tiny
 
 GIB = 2**30

@@ -7,12 +7,13 @@ from transformers import AutoTokenizer
 
 from jaxrl.config import DataConfig
 from jaxrl.data.prompts import PromptRenderer
-from jaxrl.data.types import Problem, Score
+from jaxrl.data.types import Problem
+from jaxrl.rewards.types import Score
 from jaxrl.rollout.episodes import load_episode
 from jaxrl.rollout.groups import GroupRunner
 from jaxrl.rollout.limits import limits
 from jaxrl.rollout.turns import Chat
-from jaxrl.rollout.types import Sampler, Sampling, Sequence
+from jaxrl.samplers.types import Sampler, Sampling, Sequence
 from tests import tiny
 
 # Like a reasoning model's, it drops the thinking of earlier turns.

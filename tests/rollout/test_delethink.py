@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from jaxrl.config import AlgorithmConfig, Config, DelethinkConfig, RewardConfig, RolloutConfig
-from jaxrl.data.scoring import Scorer
 from jaxrl.errors import UserError
+from jaxrl.learner.batches import make_batches
+from jaxrl.planning import shapes
+from jaxrl.rewards.scoring import Scorer
 from jaxrl.rollout.limits import limits
-from jaxrl.train import shapes
-from jaxrl.train.batches import make_batches
 from tests import tiny
 from tests.rollout import scripted
 

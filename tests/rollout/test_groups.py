@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from jaxrl.config import AlgorithmConfig, Config, DataConfig
-from jaxrl.data.types import Problem, Score
+from jaxrl.data.types import Problem
+from jaxrl.learner.batches import make_batches
+from jaxrl.learner.packing import PackingSpec
+from jaxrl.rewards.types import Score
 from jaxrl.rollout.collection import Rounds
 from jaxrl.rollout.draws import Draws, problem_of
 from jaxrl.rollout.types import Attempt, Group
-from jaxrl.train.batches import make_batches
-from jaxrl.train.evaluation import pass_at_k
-from jaxrl.train.packing import PackingSpec
+from jaxrl.trainer.evaluation import pass_at_k
 from tests import tiny
 
 PROBLEMS = [Problem(i, np.array([i]), "", {}) for i in range(10)]

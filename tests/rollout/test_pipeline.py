@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxrl.config import AlgorithmConfig, Config, RolloutConfig
-from jaxrl.data.types import Score
+from jaxrl.rewards.types import Score
 from jaxrl.rollout.draws import Draws
 from jaxrl.rollout.pipeline import Pipeline
 from jaxrl.rollout.types import Attempt, Group

@@ -14,7 +14,7 @@ import numpy as np
 from jaxrl import cli
 from jaxrl.weights.keeper import Keeper
 from jaxrl.weights.publisher import Publisher
-from tests import runs, tiny
+from tests import tiny, tiny_runs
 
 SIZES = {
     "hidden_size": 8,
@@ -80,8 +80,8 @@ def main(folder):
     assert cli.main(command("grpo", LANGUAGE)) == 0
     assert cli.main(command("appo_latency", ATARI)) == 0
     # What the checkpoints hold, in a form that needs neither Orbax nor jaxrl to read.
-    np.savez("run.npz", **runs.arrays(folder / "run", 2))
-    sums = {name: np.abs(x).sum(dtype=float) for name, x in runs.arrays(folder / "atari", 8).items()}
+    np.savez("run.npz", **tiny_runs.arrays(folder / "run", 2))
+    sums = {name: np.abs(x).sum(dtype=float) for name, x in tiny_runs.arrays(folder / "atari", 8).items()}
     Path("atari.json").write_text(json.dumps(sums, indent=2) + "\n")
 
     model = tiny.model(changes=SIZES, dtype="bfloat16")

@@ -11,28 +11,28 @@ from safetensors.numpy import load_file
 
 from jaxrl import cli
 from jaxrl.errors import UserError
-from jaxrl.train import checkpoints, run_folder
+from jaxrl.runs import checkpoints, run_folder
 from jaxrl.weights.keeper import Keeper
 from jaxrl_sglang import store
-from tests import runs
+from tests import tiny_runs
 from tests.stored import make
 
 
 @pytest.fixture(autouse=True, params=sorted(Path(__file__).parent.glob("format_*")), ids=lambda path: path.name)
 def sample(request, tmp_path, monkeypatch):
     monkeypatch.chdir(copy := shutil.copytree(request.param, tmp_path / "sample"))
-    with runs.on_devices(1):
+    with tiny_runs.on_devices(1):
         yield copy
 
 
 def test_the_run_resumes_with_its_weights_optimiser_and_place_in_the_data(sample):
     run = sample / "run"
-    before = runs.metrics(run)
+    before = tiny_runs.metrics(run)
     assert cli.main(make.command("grpo", make.LANGUAGE, steps=3, optimizer__learning_rate=0, data__eval="")) == 0
-    assert runs.metrics(run)[:3] == before and runs.metrics(run)[3]["step"] == 3
-    assert {record["draw"] for record in runs.lines(run / "trajectories/step_000003.jsonl")} == {4, 5}
-    jax.tree.map(np.testing.assert_array_equal, runs.arrays(run, 3), dict(np.load("run.npz")))
-    assert runs.arrays(run, 3, "adam")["count"] == 3
+    assert tiny_runs.metrics(run)[:3] == before and tiny_runs.metrics(run)[3]["step"] == 3
+    assert {record["draw"] for record in tiny_runs.lines(run / "trajectories/step_000003.jsonl")} == {4, 5}
+    jax.tree.map(np.testing.assert_array_equal, tiny_runs.arrays(run, 3), dict(np.load("run.npz")))
+    assert tiny_runs.arrays(run, 3, "adam")["count"] == 3
 
 
 def test_the_run_exports():
@@ -53,9 +53,9 @@ def test_the_atari_run_resumes_past_a_damaged_checkpoint(sample, capsys):
     shutil.rmtree(run / "checkpoints/16/normalisers")
     assert cli.main(make.command("appo_latency", make.ATARI, steps=16, optimizer__learning_rate=0)) == 0
     assert "checkpoints/16 is damaged" in capsys.readouterr().err
-    sums = {name: np.abs(x).sum(dtype=float) for name, x in runs.arrays(run, 16).items()}
+    sums = {name: np.abs(x).sum(dtype=float) for name, x in tiny_runs.arrays(run, 16).items()}
     assert sums == pytest.approx(json.loads(Path("atari.json").read_text()), rel=1e-9)
-    assert runs.arrays(run, 16, "adam")["count"] == 4
+    assert tiny_runs.arrays(run, 16, "adam")["count"] == 4
 
 
 def test_the_store_gives_its_whole_version_and_its_delta():
@@ -85,11 +85,11 @@ def test_a_newer_run_is_refused_and_left_alone(sample, capsys, file, key, known)
     renumber(file, key, known + 1)
     shutil.rmtree("run/checkpoints/2/adam")  # which a newer format may well not have
     Path("run/.lock").touch()
-    before = runs.contents(sample / "run")
+    before = tiny_runs.contents(sample / "run")
     for arguments in (make.command("grpo", make.LANGUAGE, steps=3), ["export", "run", "out"]):
         assert cli.main(arguments) == 1
         assert f"has format {known + 1}; this jaxrl reads up to {known}" in capsys.readouterr().err
-    assert runs.contents(sample / "run") == before
+    assert tiny_runs.contents(sample / "run") == before
 
 
 def test_a_newer_store_is_refused():

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from jaxrl.errors import UserError
+from jaxrl.runs import run_folder
 from jaxrl.telemetry.report import responses, write_report
-from jaxrl.train import run_folder
 from tests.launch.bucket import serving
 
 MARKUP = "</script><!--<script><img src=x onerror=\"document.title='hit'\">{{ 7 * 7 }} &amp; \u2028 答"

@@ -1,0 +1,79 @@
+"""Runs host 0's device commands on every host, in the same order and on one thread."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Generic, TypeVar
+
+import jax
+
+from jaxrl.config import HostsConfig
+from jaxrl.hosts import cluster
+from jaxrl.hosts.allocator import keeping_freed_memory_on_cpu
+from jaxrl.hosts.links import Links
+from jaxrl.hosts.process import catching_stop_signals
+from jaxrl.hosts.remote import Command, Remote
+
+Worker = TypeVar("Worker")
+
+
+class Hosts(Generic[Worker]):
+    """This host's place in the cluster. On host 0, `worker` is the handle through which all hosts are commanded."""
+
+    def __init__(self, make_worker: Callable[[], Worker], config: HostsConfig) -> None:
+        self._make_worker = make_worker
+        self._own_worker: Worker | None = None
+        self._thread = ThreadPoolExecutor(1, "devices")
+        self._links = Links(config.timeout)
+        self.is_leader = self._links.index == 0
+        self.worker: Remote[Worker] = Remote(jax.process_count(), self._broadcast, self._scatter)
+
+    @property
+    def stop_signal(self) -> int:
+        """The signal that asked any host to stop, or 0."""
+        return self._links.stop_signal
+
+    def catching_stop_signals(self) -> AbstractContextManager[None]:
+        return catching_stop_signals(partial(setattr, self._links, "stop_signal"))
+
+    async def _broadcast(self, command: Command) -> object:
+        def lead() -> object:
+            self._links.broadcast(command)
+            return self._execute(command)
+
+        return await asyncio.wrap_future(self._thread.submit(lead))
+
+    async def _scatter(self, commands: Sequence[Command]) -> list[object]:
+        def lead() -> list[object]:
+            self._links.scatter(commands[1:])
+            return [self._execute(commands[0]), *self._links.gather()]
+
+        return await asyncio.wrap_future(self._thread.submit(lead))
+
+    def _execute(self, command: Command) -> object:
+        if self._own_worker is None:
+            self._own_worker = self._make_worker()
+        result = command.run(self._own_worker)
+        self._links.finished_command()
+        return result
+
+    def _follow(self) -> None:
+        with self.catching_stop_signals():
+            for command, wants_result in self._links.commands():
+                result = self._thread.submit(self._execute, command).result()
+                if wants_result:
+                    self._links.answer(result)
+
+
+@contextmanager
+def join(config: HostsConfig, make_worker: Callable[[], Worker]) -> Iterator[Hosts[Worker]]:
+    """Joins the cluster. Host 0 runs the with-block; the other hosts execute its commands until it ends."""
+    with keeping_freed_memory_on_cpu():
+        cluster.start(config)
+    hosts = Hosts(make_worker, config)
+    with hosts._thread, hosts._links:
+        if not hosts.is_leader:
+            hosts._follow()
+        yield hosts

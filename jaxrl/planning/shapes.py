@@ -1,0 +1,126 @@
+"""The few fixed shapes that a run compiles, worked out from its settings and its longest prompt."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.config import Config
+from jaxrl.errors import UserError
+from jaxrl.kernels.attention import ALIGNMENT
+from jaxrl.learner.companions import Companions
+from jaxrl.learner.objective import needs_every_response
+from jaxrl.learner.packing import PackingSpec
+from jaxrl.models.architecture import Architecture
+from jaxrl.models.layers import Lora
+from jaxrl.models.source import architecture_of
+from jaxrl.models.transformer import Transformer
+from jaxrl.parallel.mesh import build_mesh
+from jaxrl.parallel.sharding import Layout, round_up
+from jaxrl.rollout.limits import Limits, limits
+from jaxrl.samplers.embedded.decoder import DecoderSpec
+
+# Below these, a device's matmuls are too small to be efficient.
+_LEAST_TOKENS = {"cpu": 256, "gpu": 4096, "tpu": 4096}
+_LEAST_PREFILL = {"cpu": 128, "gpu": 2048, "tpu": 1024}
+_MOST_SLOTS = 64
+
+
+def build_model(config: Config, arch: Architecture, devices: Any = None) -> Transformer:
+    devices = devices or jax.devices()
+    if not arch.experts and config.algorithm.routing_replay:
+        raise UserError("algorithm.routing_replay needs a mixture of experts, and this model is dense.")
+    # One mesh has to divide the critic and the teacher too.
+    dimensions = arch.dimensions()
+    for role, path in (("critic", config.critic.enabled and config.critic.path), ("teacher", config.distill.teacher)):
+        if path:
+            dimensions = {
+                **dimensions,
+                **{f"{role}'s {name}": size for name, size in architecture_of(path).dimensions().items()},
+            }
+    layout = Layout(build_mesh(config.mesh, dimensions, devices), jnp.dtype(config.model.dtype), devices[0].platform)
+    return Transformer(arch, layout, Lora(config.model.lora_rank, config.model.lora_alpha), config.memory.remat)
+
+
+def packing_spec(config: Config, model: Transformer, longest_prompt: int) -> PackingSpec:
+    layout, arch, rollout = model.layout, model.arch, config.rollout
+    _, longest, sequences, _ = limits(config, longest_prompt)
+    needed = _row_length(longest - 1, layout) // layout.context
+    budget = config.memory.tokens_per_device or max(needed, _LEAST_TOKENS[layout.platform])
+    if budget < needed:
+        raise UserError(
+            f"memory.tokens_per_device ({budget}) cannot hold the longest prompt and rollout.max_new_tokens "
+            f"({longest} tokens together). Raise it to {needed}, or raise mesh.context."
+        )
+    if budget % _alignment(layout):
+        raise UserError(f"memory.tokens_per_device ({budget}) must be a multiple of {_alignment(layout)}.")
+    models = [model, *filter(None, Companions.of(model, config))]
+    order, *others = (each.row_order(budget * layout.context) for each in models)
+    if not all(np.array_equal(order, other) for other in others):
+        raise UserError("The critic or the teacher splits a row in another way than the policy. Set mesh.context=1.")
+    return PackingSpec(
+        row_length=budget * layout.context,
+        rows=layout.rows,
+        order=order if layout.context > 1 else None,
+        trajectories=-(-rollout.prompts_per_step // config.algorithm.mini_batches) * rollout.samples_per_prompt,
+        longest_sequence=longest,
+        vocab=arch.vocab,
+        share_prompts=config.memory.share_prompts and all(each.shares_prompts for each in models),
+        skip_zero_advantage=not needs_every_response(config),
+        replay=replayed_routes(config, arch),
+        sequences=sequences,
+        regroup=config.algorithm.regroup,
+    )
+
+
+def replayed_routes(config: Config, arch: Architecture) -> tuple[int, int, int] | None:
+    return (arch.layers, arch.top_k, arch.experts) if config.algorithm.routing_replay else None
+
+
+def sampling_limits(config: Config, arch: Architecture, longest_prompt: int) -> Limits:
+    """Refuses prompts that leave an episode no room."""
+    found, chunks = limits(config, longest_prompt, evaluating=True), config.delethink
+    if config.rollout.episode == "delethink" and chunks.budget == "context":
+        context = min(config.rollout.max_new_tokens, config.eval.max_new_tokens or config.rollout.max_new_tokens)
+        if found.prompt >= context:
+            raise UserError(
+                f"With delethink.budget=context, the longest prompt ({longest_prompt} tokens) and the carry "
+                f"({found.prompt - longest_prompt}) leave no room in max_new_tokens ({context}). "
+                "Lower data.max_prompt_tokens."
+            )
+    if found.sequence > arch.max_positions:
+        raise UserError(
+            f"The longest prompt and max_new_tokens ({found.sequence} tokens together) exceed the model's "
+            f"{arch.max_positions} positions. Lower max_new_tokens or data.max_prompt_tokens."
+        )
+    return found
+
+
+def decoder_spec(config: Config, model: Transformer, longest_prompt: int, stop_tokens: tuple[int, ...]) -> DecoderSpec:
+    layout, rollout = model.layout, config.rollout
+    longest_prompt, longest_sequence, _, _ = sampling_limits(config, model.arch, longest_prompt)
+    shards = layout.shards("tokens")
+    slots = rollout.slots or min(rollout.prompts_per_step * rollout.samples_per_prompt, _MOST_SLOTS * shards)
+    return DecoderSpec(
+        slots=round_up(slots, shards),
+        longest_prompt=longest_prompt,
+        longest_sequence=longest_sequence,
+        prefill_row=_row_length(max(longest_prompt - 1, _LEAST_PREFILL[layout.platform]), layout),
+        rows=layout.rows,
+        context=layout.context,
+        vocab=model.arch.vocab,
+        stop_tokens=stop_tokens,
+        share_prefixes=config.memory.share_prompts and model.shares_prompts,
+        record_routes=config.algorithm.routing_replay,
+        shard_weights=rollout.shard_weights,
+    )
+
+
+def _alignment(layout: Layout) -> int:
+    """A context shard holds two chunks of its row."""
+    return ALIGNMENT if layout.context == 1 else 2 * ALIGNMENT
+
+
+def _row_length(tokens: int, layout: Layout) -> int:
+    return round_up(tokens, _alignment(layout) * layout.context)

@@ -1,0 +1,58 @@
+"""Traces a run's real programs from shapes alone, for devices that need not be present."""
+
+import importlib.util
+import math
+import os
+import re
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+
+from jaxrl.config import Config
+from jaxrl.errors import UserError
+from jaxrl.learner.learner import (
+    counts_rejections_first,
+    describe_frozen,
+    describe_others,
+    describe_state,
+    jit_train_step,
+    prepared_fields,
+)
+from jaxrl.learner.packing import Batch, PackingSpec, pack
+from jaxrl.models.transformer import Transformer
+
+
+def tpu_devices(topology: str, slices: int = 1) -> list[Any]:
+    """Devices of a topology such as `v6e:4x4`, for the TPU compiler. Needs the `tpu` extra but no TPU."""
+    if not importlib.util.find_spec("libtpu"):
+        raise UserError("Compiling for TPU needs the `tpu` extra.")
+    # Without these, libtpu asks the cloud's metadata server what machine it is on.
+    os.environ.update(TPU_SKIP_MDS_QUERY="1", TPU_WORKER_HOSTNAMES="localhost", TPU_ACCELERATOR_TYPE="v5litepod-4")
+    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
+    paired = {"chip_config_name": "megacore"} if topology.startswith("v4") else {}  # one device for each chip
+    return topologies.get_topology_desc(topology, "tpu", num_slices=slices, **paired).devices
+
+
+def trace_train_step(model: Transformer, config: Config, spec: PackingSpec, capacity: int | None = None) -> Any:
+    """`.lower().compile()` on the result gives the program. A `capacity` of 1 gives one that does not accumulate."""
+    layout, empty = model.layout, pack([], [], spec)
+
+    def per_token(x: np.ndarray) -> jax.ShapeDtypeStruct:
+        shape = (capacity or spec.capacity, *x.shape[1:])
+        return jax.ShapeDtypeStruct(shape, x.dtype, sharding=layout.sharding(None, "tokens"))
+
+    micro = jax.tree.map(per_token, empty.micro)
+    micro = micro._replace(**dict.fromkeys(prepared_fields(config), micro.sampler_logprobs))
+    empty = empty._replace(rejected=empty.lengths if counts_rejections_first(config) else None)
+    rest = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding()), empty[1:])
+    state, frozen = describe_state(model, config), describe_frozen(model, config)
+    return jit_train_step(model, config).trace(state, frozen, Batch(micro, *rest), describe_others(model, config))
+
+
+def largest_gather(program: str) -> tuple[int, ...]:
+    """The shape of the largest all-gather's result in a compiled program's text."""
+    results = re.findall(r"= (.*?) all-gather(?:-start)?\(", program)
+    found = [tuple(map(int, dims.split(","))) for result in results for dims in re.findall(r"\w\[([\d,]+)\]", result)]
+    return max(found, key=math.prod)

@@ -1,0 +1,150 @@
+"""The files of a run: who may write them, and how they roll back. See docs/formats.md."""
+
+import fcntl
+import fnmatch
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from jaxrl.errors import UserError
+from jaxrl.files import write_whole
+from jaxrl.models.source import SMALL_FILES
+from jaxrl.runs.checkpoints import absolute
+from jaxrl.runs.lease import Lease
+from jaxrl.runs.storage_errors import writing
+
+FORMAT = 1
+_LOCK = ".lock"
+_KINDS = {"language": "a language model's", "control": "an Atari"}
+_BY_STEP = ("trajectories", "evaluations")
+
+
+class RunFolder:
+    def __init__(self, path: str, kind: str = "language") -> None:
+        """Checks that `path` is new or a run of this kind, and changes nothing."""
+        if "://" in path and not re.fullmatch(r"gs://[\w.-]+/[^/#?*\[][^#?*\[]*", path):
+            raise UserError(f"run_dir must be a local folder or gs://BUCKET/FOLDER, with none of #?*[; got {path!r}.")
+        self.path, self._local = absolute(path), "://" not in path
+        self._lock: int | None = None
+        self._lease: Lease | None = None
+        names = self._names()
+        self.description = self._read_description() if "config.json" in names else None
+        if self.description is None and names & {"config.json", "metrics.jsonl", "checkpoints", "model", *_BY_STEP}:
+            raise UserError(f"run_dir {self.path} holds files that are not a jaxrl run's. Choose another folder.")
+        if self.description and (found := self.description.get("kind", "language")) != kind:
+            raise UserError(f"run_dir {self.path} holds {_KINDS[found]} run, which this config or command is not for.")
+
+    def lock(self) -> None:
+        """A dead run never blocks a resume: the system frees its lock, or its lease lapses."""
+        if not (self._lock_file() if self._local else self._take_lease()):
+            self.unlock()
+            raise UserError(f"run_dir {self.path} is in use by a running job. Stop that, or choose another folder.")
+
+    def unlock(self) -> None:
+        if self._lease:
+            self._lease.release()
+            self._lease = None
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def describe(self, description: dict[str, Any], model_folder: Path | None = None) -> None:
+        """Keeps the settings, and the model's config and tokenizer so that an export needs nothing else."""
+        self.description = {"jaxrl_format": FORMAT, **description}
+        self._replace(self.path / "config.json", json.dumps(self.description, indent=2).encode() + b"\n")
+        for file in model_folder.iterdir() if model_folder else ():
+            if file.is_file() and any(fnmatch.fnmatch(file.name, pattern) for pattern in SMALL_FILES):
+                self._replace(self.path / "model" / file.name, file.read_bytes())
+
+    def roll_back(self, step: int) -> bool:
+        """Forgets what was logged after `step`. Returns whether that step's own line had been written."""
+        self._keep_until(step, "episode_metrics")
+        for name in _BY_STEP:
+            for file in (self.path / name).glob("step_*") if (self.path / name).exists() else ():
+                if (found := re.match(r"step_(\d+)\.", file.name)) and int(found[1]) > step:
+                    file.unlink()
+        return self._keep_until(step, "metrics") == step
+
+    def append(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
+        """Adds to `metrics` or `episode_metrics`."""
+        file = self.path / f"{name}.jsonl"
+        content = json_lines(
+            {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()} for line in lines
+        )
+        if self._local:
+            with writing(file), file.open("ab") as stream:
+                stream.write(content)
+        elif content:  # objects cannot be appended to
+            with writing(file):
+                self._replace(file, (file.read_bytes() if file.exists() else b"") + content)
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        file = self.path / "metrics.jsonl"
+        return map(json.loads, file.read_bytes().splitlines() if file.exists() else ())
+
+    def write_responses(self, kind: str, step: int, records: Iterable[dict[str, Any]]) -> None:
+        self._replace(self.path / kind / f"step_{step:06d}.jsonl", json_lines(records))
+
+    def _keep_until(self, step: int, name: str) -> int | None:
+        """Returns the step of the last line kept."""
+        file = self.path / f"{name}.jsonl"
+        if not file.exists():
+            return None
+        whole = [line for line in file.read_bytes().splitlines(keepends=True) if line.endswith(b"\n")]
+        kept = [line for line in whole if json.loads(line)["step"] <= step]
+        self._replace(file, b"".join(kept))
+        return json.loads(kept[-1])["step"] if kept else None
+
+    def _names(self) -> set[str]:
+        try:
+            if not self.path.exists():
+                return set()
+            names = {entry.name for entry in self.path.iterdir()} if self.path.is_dir() else None
+        except Exception as error:  # gcsfs and google-auth have errors of their own
+            raise UserError(f"Cannot read run_dir {self.path}: {' '.join(str(error).split())[:300]}") from error
+        if names is None:
+            raise UserError(f"run_dir {self.path} is a file.")
+        return names
+
+    def _lock_file(self) -> bool:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.path / _LOCK, os.O_CREAT | os.O_RDWR, 0o666)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            raise UserError(f"Cannot write to run_dir {self.path}: {error.strerror}.") from error
+        return True
+
+    def _take_lease(self) -> bool:
+        lease = Lease(str(self.path), _LOCK)
+        self._lease = lease if lease.acquire() else None
+        return bool(self._lease)
+
+    def _read_description(self) -> dict[str, Any] | None:
+        try:
+            description = json.loads((self.path / "config.json").read_bytes())
+            version = description["jaxrl_format"]
+        except (ValueError, KeyError, TypeError):
+            return None
+        if version > FORMAT:
+            raise UserError(f"{self.path} has format {version}; this jaxrl reads up to {FORMAT}. Upgrade jaxrl.")
+        return description
+
+    def _replace(self, file: epath.Path, content: bytes) -> None:
+        if self._lease:
+            self._lease.check()
+        with writing(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(file, content)
+
+
+def json_lines(records: Iterable[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()

@@ -1,0 +1,44 @@
+"""Turns a failure to read or write a run's files into one message."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import jax
+from etils import epath
+
+from jaxrl.errors import UserError
+from jaxrl.runs import orbax_errors
+
+
+@contextmanager
+def reading(path: epath.Path) -> Iterator[None]:
+    advice = "Try again. If a checkpoint is damaged, move it away to use the one before."
+    with _explaining(f"Cannot read {path}", advice):
+        yield
+
+
+@contextmanager
+def writing(path: epath.Path) -> Iterator[None]:
+    advice = "No finished checkpoint is lost. Free some space or restore access, then run the same command to resume."
+    with _explaining(f"Cannot write {path}", advice):
+        yield
+
+
+@contextmanager
+def _explaining(failure: str, advice: str) -> Iterator[None]:
+    orbax_errors.silence_echoes()
+    try:
+        yield
+    except (UserError, MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:  # Orbax raises a bare Exception, tensorstore a ValueError, and gcsfs its own
+        raise UserError(f"{failure}: {_cause(error)}. {advice}") from error
+
+
+def _cause(error: Exception) -> str:
+    """tensorstore's messages are long, and have the system's error at the end."""
+    if found := re.search(r"os_error_code='(\d+)'", f"{error} {error.__cause__}"):
+        return os.strerror(int(found[1]))
+    return getattr(error, "strerror", None) or re.split(r"\n|See full TensorStore", str(error).strip())[0][:300]

@@ -1,0 +1,1 @@
+"""What continues token ids: the embedded sampler, or a fleet of SGLang servers."""

@@ -1,0 +1,1 @@
+"""Sampling on the trainer's own devices."""

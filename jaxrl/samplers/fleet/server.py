@@ -1,0 +1,179 @@
+"""One SGLang server, as its HTTP API."""
+
+import asyncio
+import base64
+import json
+import math
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import numpy as np
+
+from jaxrl.samplers.types import EpisodeFailed, Sampling
+from jaxrl_sglang import ADMIN_KEY_VARIABLE, PROTOCOL, VERSION_PREFIX
+
+
+class ServerFault(Exception):
+    """The server cannot be relied on until it has joined again. `status` is 0 if it gave no answer."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Unsuitable(ServerFault):
+    """The server works, but not for this run."""
+
+
+@dataclass(frozen=True)
+class Request:
+    tokens: list[int]
+    sampling: Sampling
+    stop_tokens: tuple[int, ...]
+    routes_from: int | None = None  # the first position whose routes are wanted
+
+
+@dataclass(frozen=True)
+class Reply:
+    tokens: list[int]
+    logprobs: list[float]
+    routes: bytes
+    version: str
+
+    def read_routes(self, shape: tuple[int, ...]) -> np.ndarray | None:
+        """SGLang sends four bytes for each, and the plugin can send fewer."""
+        width, rest = divmod(len(self.routes), math.prod(shape))
+        return np.frombuffer(self.routes, f"<u{width}").reshape(shape) if width in (1, 2, 4) and not rest else None
+
+
+def open_session() -> aiohttp.ClientSession:
+    """Every request has its own connection, so that none can meet one that the server has just closed."""
+    key = os.environ.get(ADMIN_KEY_VARIABLE, "").strip()
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        headers={"Authorization": f"Bearer {key}"} if key else None,
+        timeout=aiohttp.ClientTimeout(),
+    )
+
+
+class Server:
+    def __init__(self, url: str, session: aiohttp.ClientSession, timeout: float) -> None:
+        self.url, self._session, self._timeout = url, session, timeout
+
+    async def boot(self, timeout: float) -> str:
+        """A token that changes when the server restarts."""
+        try:
+            state = await self._call("jaxrl/state", timeout=timeout)
+        except ServerFault as fault:
+            if fault.status == 404:
+                raise Unsuitable("it does not have jaxrl's plugin; docs/sglang.md says how to install it") from None
+            raise
+        with _unexpected("/jaxrl/state"):
+            if state["protocol"] != PROTOCOL:
+                raise Unsuitable("its plugin is from another release of jaxrl; run `jaxrl install-sglang` there again")
+            if not state["ready"]:
+                raise ServerFault("it is not ready")
+            return state["boot"]
+
+    async def describe(self, store: str) -> dict[str, Any]:
+        return await self._call("jaxrl/describe", {"store": store})
+
+    async def unpause(self) -> None:
+        await self._call("continue_generation", {"torch_empty_cache": False})
+        await self._call("freeze_gc", {})  # SGLang asks this of itself at the start, but without our admin key
+
+    async def abort_all(self) -> None:
+        """Aborted requests return what they have so far."""
+        await self._call("abort_request", {"abort_all": True})
+
+    async def empty(self) -> None:
+        """Returns when the server holds no request, whoever sent it. Only an idle one will flush its cache."""
+        deadline = time.monotonic() + self._timeout
+        while True:
+            await self.abort_all()
+            try:
+                return await self._call("flush_cache?timeout=0.5", {})
+            except ServerFault as fault:
+                if fault.status != 400 or time.monotonic() > deadline:
+                    raise
+
+    async def load(self, store: str, version: str) -> None:
+        path = f"{VERSION_PREFIX}{store}/{version}"
+        await self._call(
+            "update_weights_from_disk", {"model_path": path, "load_format": "auto", "weight_version": version}
+        )
+
+    async def set_memory(self, *, released: bool) -> None:
+        await self._call(f"{'release' if released else 'resume'}_memory_occupation", {})
+
+    async def generate(self, request: Request) -> Reply:
+        sampling, name = request.sampling, uuid.uuid4().hex
+        body: dict[str, Any] = {
+            "rid": name,
+            "input_ids": request.tokens,
+            "return_logprob": True,
+            "sampling_params": {
+                "max_new_tokens": sampling.max_new_tokens,
+                "temperature": sampling.temperature,
+                "top_p": sampling.top_p,
+                "top_k": sampling.top_k or -1,
+                "stop_token_ids": request.stop_tokens,
+            },
+        }
+        if request.routes_from is not None:
+            body |= {"return_routed_experts": True, "routed_experts_start_len": request.routes_from}
+        try:
+            answer = await self._call("generate", body)
+        except asyncio.CancelledError:
+            with suppress(ServerFault):
+                await self._call("abort_request", {"rid": name}, timeout=1)
+            raise
+        except ServerFault as fault:
+            if fault.status == 400:  # the request's fault, so no other server would do better
+                raise EpisodeFailed(f"{self.url}: {fault}") from None
+            raise
+        with _unexpected("/generate"):
+            about = answer["meta_info"]
+            sampled = about.get("output_token_logprobs") or []
+            tokens, logprobs = [entry[1] for entry in sampled], [entry[0] for entry in sampled]
+            if None in logprobs:
+                raise ServerFault("its log-probabilities are not numbers")
+            return Reply(tokens, logprobs, base64.b64decode(about.get("routed_experts") or ""), about["weight_version"])
+
+    async def _call(self, route: str, body: Any = None, timeout: float | None = None) -> Any:
+        timeout, name = timeout or self._timeout, "/" + route.partition("?")[0]
+        try:
+            async with (
+                asyncio.timeout(timeout),
+                self._session.request(
+                    "GET" if body is None else "POST", f"{self.url}/{route}", json=body, allow_redirects=False
+                ) as response,
+            ):
+                content = await response.read()
+                is_json = response.content_type == "application/json"
+        except TimeoutError:
+            raise ServerFault(f"{name} gave no answer in {timeout:g} s") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise ServerFault(f"{name} failed: {error}") from None
+        if response.status in (401, 403):
+            raise Unsuitable(f"it refuses {name} without its admin key; set {ADMIN_KEY_VARIABLE} to that")
+        if response.status != 200:
+            raise ServerFault(
+                f"{name} answered {response.status}: {content[:400].decode(errors='replace')}", response.status
+            )
+        with _unexpected(name):
+            return json.loads(content) if is_json else None
+
+
+@contextmanager
+def _unexpected(route: str) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise ServerFault(f"{route} did not answer as SGLang does") from None

@@ -1,1 +1,0 @@
-"""Packing, the train step, the loop, evaluation and checkpoints."""

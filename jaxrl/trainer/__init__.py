@@ -1,0 +1,1 @@
+"""Puts the parts together into a language model's run."""

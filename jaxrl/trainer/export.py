@@ -1,0 +1,143 @@
+"""`jaxrl export`: a checkpoint as a Hugging Face folder."""
+
+import itertools
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tensorstore
+from etils import epath
+from safetensors.numpy import save_file
+
+from jaxrl.config import MeshConfig
+from jaxrl.errors import UserError
+from jaxrl.hosts.process import configure_process
+from jaxrl.models import weights
+from jaxrl.models.architecture import read_architecture
+from jaxrl.models.layers import Lora, Weight
+from jaxrl.models.source import INDEX_FILE, Source, stored_tensors
+from jaxrl.models.transformer import Transformer
+from jaxrl.parallel.mesh import build_mesh
+from jaxrl.parallel.sharding import Layout
+from jaxrl.runs import checkpoints
+from jaxrl.runs.run_folder import RunFolder
+
+SHARD_BYTES = 4 * 2**30
+LARGEST_IN_MEMORY = 8 * 2**30  # bytes of one stack of weights; DeepSeek-V4-Flash has three of 344 GiB
+
+
+def export(run_dir: str, out: str, step: int | None = None, dtype: str = "float32") -> epath.Path:
+    """Writes `out`, which appears only when whole. Returns the checkpoint that it read."""
+    configure_process()
+    checkpoint, target = checkpoints.find(run_dir, step), Path(out).expanduser().resolve()
+    if "://" in out or (target.exists() and (target.is_file() or any(target.iterdir()))):
+        raise UserError(f"Cannot export to {out!r}: give a new or empty local folder.")
+    RunFolder(str(checkpoint.parent.parent))  # refuses a newer format, and an Atari run
+    if cause := checkpoints.damage_in(checkpoint):
+        raise UserError(f"{checkpoint} is damaged: {cause}. Export an earlier one with --step.")
+    small_files = checkpoint.parent.parent / "model"
+    hf_config = json.loads((small_files / "config.json").read_bytes())
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=f".{target.name}.") as scratch:
+        folder = Path(scratch) / "model"
+        folder.mkdir()
+        _write_shards(_tensors(checkpoint, hf_config, jnp.dtype(dtype), Path(scratch)), folder)
+        for file in small_files.iterdir():
+            (folder / file.name).write_bytes(file.read_bytes())
+        (folder / "config.json").write_text(json.dumps(_exported_config(hf_config, dtype), indent=2))
+        for shard in folder.glob("*.safetensors"):
+            shutil.copymode(folder / "config.json", shard)  # safetensors makes its files private
+        folder.replace(target)
+    return checkpoint
+
+
+def _exported_config(hf_config: dict, dtype: str) -> dict:
+    """An export has no quantised weights and no multi-token block."""
+    config = {key: value for key, value in hf_config.items() if key not in ("quantization_config", "expert_dtype")}
+    if config["model_type"] == "deepseek_v4":
+        config["num_nextn_predict_layers"] = 0
+    if not config.get("architectures"):  # SGLang picks its model by this
+        config["architectures"] = [config["model_type"].title().replace("_", "") + "ForCausalLM"]
+    return config | {"dtype": dtype, "torch_dtype": dtype}
+
+
+def _tensors(
+    checkpoint: epath.Path, hf_config: dict, dtype: np.dtype, scratch: Path
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Trained weights come from the checkpoint and the rest from the base model, with LoRA's adapters merged."""
+    record, arch = checkpoints.read_record(checkpoint), read_architecture(hf_config)
+    settings = record["settings"]
+    lora = Lora(settings["model.lora_rank"], settings["model.lora_alpha"])
+    model = Transformer(arch, Layout(build_mesh(MeshConfig(), arch.dimensions(), jax.devices("cpu")[:1])), lora)
+    base = None if all(map(model.is_trained, model.weights)) else Source(settings["model.path"])
+    if base and base.fingerprint() != record["model_fingerprint"]:
+        raise UserError(f"The run was trained on other weights than those now at {settings['model.path']}.")
+
+    def trained(name: str) -> np.ndarray:
+        if 4 * math.prod(model.weights[name].shape) > LARGEST_IN_MEMORY:
+            return _spill(checkpoint, name, scratch / "stack.npy")
+        return np.asarray(checkpoints.read_params(checkpoint, weights.describe(model, [name]))[name])
+
+    def untrained(name: str, weight: Weight, index: tuple[int, ...]) -> np.ndarray:
+        assert base
+        part = (*(slice(i, i + 1) for i in index), *[slice(None)] * (len(weight.shape) - len(index)))
+        return base.read(name, weight, part, np.int64 if weight.integer else np.float32)[(0,) * len(index)]
+
+    for name, weight in model.weights.items():
+        if weight.adapter:
+            continue
+        stack = value = None  # a spilled file keeps its disk space for as long as it is mapped
+        stack, adapter = trained(name) if model.is_trained(name) else None, name.removesuffix("weight") + "lora_"
+        factors = [trained(adapter + factor) for factor in "ba" if adapter + factor in model.weights]
+        for index, stored in stored_tensors(name, weight):
+            value = untrained(name, weight, index) if stack is None else stack[index]
+            if factors:
+                value += lora.scale * factors[0][index] @ factors[1][index]
+            # DeepSeek's own files keep the sinks, biases and stream gates in float32.
+            keeps_type = weight.integer or (arch.deepseek and weight.precise)
+            yield stored, np.array(value, value.dtype if keeps_type else dtype, order="C")
+
+
+def _spill(checkpoint: epath.Path, name: str, file: Path) -> np.ndarray:
+    """Copies a stack to disk, a stored chunk at a time. Orbax reads only whole arrays, and a chunk spans the layers."""
+    folder = str(checkpoint / "params")
+    store = {"driver": "ocdbt", "base": f"{folder}/" if "://" in folder else {"driver": "file", "path": f"{folder}/"}}
+    try:
+        stored = tensorstore.open(
+            {"driver": "zarr", "kvstore": store | {"path": f"{name}/"}, "fill_missing_data_reads": False}, read=True
+        ).result()
+        file.unlink(missing_ok=True)
+        stack = np.lib.format.open_memmap(file, "w+", np.float32, stored.shape)
+        sizes = zip(stack.shape, stored.spec().to_json()["metadata"]["chunks"], strict=True)
+        cuts = [[slice(i, min(i + step, size)) for i in range(0, size, step)] for size, step in sizes]
+        for box in itertools.product(*cuts):
+            stack[box] = stored[box].read().result()
+    except ValueError as error:
+        raise UserError(f"Cannot read {name} in {checkpoint}: {str(error)[:200]}") from error
+    return stack
+
+
+def _write_shards(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> None:
+    shard: dict[str, np.ndarray] = {}
+    files: dict[str, str] = {}
+    total = 0
+
+    def flush() -> None:
+        file = f"model-{len(set(files.values())) + 1:05d}.safetensors"
+        save_file(shard, folder / file, metadata={"format": "pt"})
+        files.update(dict.fromkeys(shard, file))
+        shard.clear()
+
+    for name, value in tensors:
+        if sum(held.nbytes for held in shard.values()) >= SHARD_BYTES:
+            flush()
+        shard[name] = value
+        total += shard[name].nbytes
+    flush()
+    (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))

@@ -1,0 +1,47 @@
+"""`jaxrl fleet`: this machine's servers, with no trainer."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import ExitStack
+
+from etils import epath
+
+from jaxrl.config import Config
+from jaxrl.files import write_whole
+from jaxrl.models.source import Source, architecture_of, small_files
+from jaxrl.rollout.limits import limits
+from jaxrl.samplers.fleet.launch import Launch
+from jaxrl.samplers.fleet.local import LocalServers
+from jaxrl_sglang import ADMIN_KEY_VARIABLE
+
+log = logging.getLogger("jaxrl")
+
+
+def run_fleet(config: Config, host: str, port: int, advertise: str | None, list_file: str | None) -> None:
+    """Runs until it is stopped, or until every server has been given up."""
+    launch = Launch.plan(config, beside_trainer=False)
+    architecture_of(config.model.path)
+    model = small_files(config.model.path) if config.sglang.dummy_load else Source(config.model.path).folder
+    longest = limits(config, config.data.max_prompt_tokens, evaluating=True).sequence
+    name = advertise or (socket.getfqdn() if host == "0.0.0.0" else host)
+    if not host.startswith("127.") and not os.environ.get(ADMIN_KEY_VARIABLE):
+        log.warning(
+            "%s is not set, so anyone who can reach these servers can change their weights.", ADMIN_KEY_VARIABLE
+        )
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with ExitStack() as cleanup:
+        servers = cleanup.enter_context(LocalServers(launch, model.resolve(), longest, None, host, port))
+        file, listed = epath.Path(list_file) if list_file else None, None
+        if file:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            cleanup.callback(file.unlink, missing_ok=True)
+        while True:
+            if listed != (listed := "".join(f"{url}\n" for url in servers.urls(name))):
+                print(listed, end="", flush=True)
+                if file:
+                    write_whole(file, listed.encode())
+            time.sleep(1)

@@ -1,0 +1,130 @@
+"""Raw gradients, not Adam's updates, which would hide a wrong scale."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl.config import AlgorithmConfig, Config, KLConfig
+from jaxrl.learner.packing import pack
+from jaxrl.models.transformer import Rows
+from tests import tiny
+
+ON_CPU = jax.default_backend() == "cpu"
+many_devices = pytest.mark.skipif(jax.device_count() < 16, reason="needs 16 devices")
+
+
+@functools.cache
+def plain_gradients(family, reduction="token_mean", kl_coef=0.0):
+    """The loss written out, one unpacked sequence at a time, with whole logits."""
+    model, (trajectories, advantages) = tiny.model(family), tiny.groups()
+    total = sum(trajectory.length for trajectory in trajectories)
+
+    @jax.jit
+    @jax.value_and_grad
+    def one(params, ids, mask, advantage):
+        logits = model.logits(params, Rows(ids[:-1], jnp.arange(128), jnp.full(128, 127)))
+        logprobs = jax.nn.log_softmax(logits)[jnp.arange(128), ids[1:]]
+        d = -4.0 - logprobs
+        loss = -advantage * jnp.exp(logprobs - jax.lax.stop_gradient(logprobs)) + kl_coef * (jnp.exp(d) - d - 1)
+        return (loss * mask).sum() / (total if reduction == "token_mean" else mask.sum() * len(trajectories))
+
+    results = []
+    for trajectory, advantage in zip(trajectories, advantages, strict=True):
+        (sequence,) = trajectory.sequences
+        ids = np.concatenate([sequence.prompt, sequence.response])
+        mask = (np.arange(1, 129) >= len(sequence.prompt)) & (np.arange(1, 129) < len(ids))
+        results.append(jax.device_get(one(tiny.params(model), np.pad(ids, (0, 129 - len(ids))), mask, advantage)))
+    return jax.tree.map(lambda *parts: sum(parts), *results)
+
+
+def check(model, wanted=None, tolerance=1e-4, **options):
+    grads, metrics = tiny.run_gradients(model, *tiny.groups(), **options)
+    tiny.assert_close((metrics["loss"], grads), wanted or plain_gradients(model.arch.family), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("row_length", "share", "count"), [(512, True, 1), (256, True, 2), (128, True, 4), (128, False, 5)]
+)
+def test_micro_batches_and_prompt_sharing_change_nothing(row_length, share, count):
+    model = tiny.model()
+    spec = tiny.packing(model, row_length, share_prompts=share)
+    assert pack(*tiny.groups(), spec).count == count
+    check(model, spec=spec)
+
+
+def test_spare_capacity_changes_nothing():
+    def pad(batch):  # copies that would change the result if they were run
+        return batch._replace(micro=jax.tree.map(lambda x: np.concatenate([x, x]), batch.micro))
+
+    check(tiny.model(), edit=pad)
+
+
+@many_devices
+@pytest.mark.parametrize(
+    ("family", "mesh"),
+    [
+        ("qwen3", {"data": 8}),
+        ("qwen3", {"data": 4, "tensor": 2}),
+        ("qwen3", {"replica": 2, "data": 2, "context": 2}),
+        ("qwen3_moe", {"data": 2}),
+        ("qwen3_moe", {"tensor": 2}),
+        ("qwen3_moe", {"expert": 2}),
+        ("qwen3_moe", {"context": 4}),
+        ("qwen3_moe", {"data": 2, "tensor": 2, "expert": 2, "context": 2}),
+    ],
+    ids=str,
+)
+def test_every_mesh_gives_the_loss_and_gradients_of_one_device(family, mesh):
+    model = tiny.model(family, **mesh)
+    check(model, spec=tiny.packing(model, 128))
+
+
+@pytest.mark.parametrize("platform", ["gpu", "tpu"] if ON_CPU else [jax.default_backend()])
+def test_the_fused_kernels_give_the_same_step(platform):
+    check(tiny.model("qwen3_moe", platform=platform))
+
+
+@pytest.mark.parametrize("remat", ["attention", "offload", "none"])
+def test_rematerialisation_changes_nothing(remat):
+    check(tiny.model(remat=remat))
+
+
+def test_bfloat16_stays_near_float32():
+    check(tiny.model(dtype="bfloat16"), tolerance=0.1)
+
+
+def test_grpo_averages_within_trajectories_and_adds_the_kl():
+    def with_reference(batch):
+        micro = batch.micro._replace(reference_logprobs=np.full(batch.micro.targets.shape, -4.0))
+        return batch._replace(micro=micro, kl_coef=np.float32(0.1))
+
+    model, config = tiny.model(), Config(algorithm=AlgorithmConfig(reduction="trajectory_mean"), kl=KLConfig(0.1))
+    wanted = plain_gradients("qwen3", "trajectory_mean", 0.1)
+    check(model, wanted, spec=tiny.packing(model, 256), config=config, edit=with_reference)
+
+
+def test_skipping_responses_with_no_advantage_changes_nothing():
+    model, (trajectories, advantages) = tiny.model(), tiny.groups()
+    advantages[4:8] = 0
+    (skipped, fewer), (whole, all_) = (
+        tiny.run_gradients(model, trajectories, advantages, tiny.packing(model, skip_zero_advantage=skip))
+        for skip in (True, False)
+    )
+    assert fewer["tokens"] < all_["tokens"]
+    tiny.assert_close((skipped, fewer["loss"]), (whole, all_["loss"]), 1e-5)
+
+
+def test_lora_gradients_follow_from_those_of_the_merged_weights():
+    adapted, full = tiny.model(lora=4), tiny.model()
+    params = jax.device_get(tiny.params(adapted))
+    bases = [name.removesuffix("lora_a") for name in params if name.endswith("lora_a")]
+    merged = {name: params[name] for name in full.weights}
+    merged |= {f"{b}weight": params[f"{b}weight"] + 2 * params[f"{b}lora_b"] @ params[f"{b}lora_a"] for b in bases}
+    d_merged = tiny.run_gradients(full, *tiny.groups(), values=merged)[0]
+    wanted = {f"{b}lora_a": 2 * params[f"{b}lora_b"].mT @ d_merged[f"{b}weight"] for b in bases}
+    wanted |= {f"{b}lora_b": 2 * d_merged[f"{b}weight"] @ params[f"{b}lora_a"].mT for b in bases}
+    assert len(bases) == 7
+    tiny.assert_close(tiny.run_gradients(adapted, *tiny.groups())[0], wanted)

@@ -1,0 +1,107 @@
+"""The real programs, compiled for TPU and lowered for CUDA with neither present."""
+
+import dataclasses
+import json
+import math
+
+import jax
+import pytest
+from jax.experimental.pallas import triton
+
+from jaxrl.flags import load_config
+from jaxrl.learner.learner import describe_frozen, describe_state
+from jaxrl.models.architecture import read_architecture
+from jaxrl.models.transformer import Transformer
+from jaxrl.planning import shapes, tracing
+from jaxrl.samplers.embedded.decoder import BURST, Decoder
+from tests import tiny
+
+SIZES = {"hidden_size": 256, "head_dim": 128, "moe_intermediate_size": 256, "num_hidden_layers": 6, "vocab_size": 8192}
+ARCH = read_architecture(tiny.hf_config("qwen3_moe", **SIZES))
+
+
+def configure(**settings):
+    settings = {"model.dtype": "bfloat16", "memory.remat": "full", "memory.tokens_per_device": 512} | settings
+    return load_config("dapo", [f"--config.{key.replace('__', '.')}={value}" for key, value in settings.items()])
+
+
+def compile_for_tpu(config, arch=ARCH, topology="v6e:4x4", slices=1):
+    pytest.importorskip("libtpu", reason="needs the tpu extra")
+    model = shapes.build_model(config, arch, tracing.tpu_devices(topology, slices))
+    return model, tracing.trace_train_step(model, config, shapes.packing_spec(config, model, 100)).lower().compile()
+
+
+def test_the_step_compiles_for_tpu_with_fused_kernels_and_no_large_gather():
+    _, compiled = compile_for_tpu(
+        configure(mesh__expert=2, mesh__context=2, mesh__tensor=2, algorithm__routing_replay=True)
+    )
+    program = compiled.as_text()
+    calls = [line for line in program.splitlines() if "tpu_custom_call" in line]
+    for kernel in ("splash_mha_fwd", "splash_mha_dkv", "splash_mha_dq", "gmm", "tgmm"):
+        assert any(kernel in line for line in calls), kernel
+    assert "all-to-all" in program
+    # Under a device's stack of one expert matrix, and far under its logits.
+    assert 0 < math.prod(tracing.largest_gather(program)) < 6 * 4 * 128 * 256 < 512 * 4096
+
+
+def test_host_memory_lowers_the_peak_on_two_tpu_slices():
+    arch = read_architecture(
+        tiny.hf_config("qwen3", **SIZES | {"intermediate_size": 512, "num_hidden_layers": 96, "vocab_size": 512})
+    )
+
+    def on_device(**settings):
+        model, compiled = compile_for_tpu(configure(**settings), arch, "v6e:2x2", slices=2)
+        assert [{device.slice_index for device in part.flat} for part in model.layout.mesh.devices] == [{0}, {1}]
+        memory = compiled.memory_analysis()  # its peak counts host memory too
+        return memory.peak_memory_in_bytes - memory.host_argument_size_in_bytes - memory.host_temp_size_in_bytes
+
+    plain = on_device()
+    optimizer = on_device(memory__offload_optimizer=True) / plain
+    adapters = on_device(model__lora_rank=8, memory__offload_frozen=True, memory__remat="offload") / plain
+    print({"optimizer on the host": optimizer, "LoRA, its base and the layers' inputs on the host": adapters})
+    assert optimizer < 0.75 and adapters < 0.35
+
+
+def test_the_sampler_compiles_for_tpu():
+    pytest.importorskip("libtpu", reason="needs the tpu extra")
+    config = configure(mesh__expert=2, algorithm__routing_replay=True, model__lora_rank=8, memory__offload_frozen=True)
+    model = shapes.build_model(config, dataclasses.replace(ARCH, layers=1), tracing.tpu_devices("v6e:2x2"))
+    params = describe_state(model, config).params | describe_frozen(model, config)
+    programs = Decoder(model, shapes.decoder_spec(config, model, 100, (0,))).compile(params)
+    assert "splash_mha_fwd" in programs["prefill"].as_text() and "gmm" in programs["decode"].as_text()
+    cache, burst = programs["decode"].out_info
+    assert burst.routes.shape == (BURST, 32, 1, 2)
+    assert programs["decode"].memory_analysis().alias_size_in_bytes >= 2 * 2 * cache[0][0].size // 4, (
+        "the cache is copied"
+    )
+
+
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
+def test_the_step_lowers_for_cuda_with_fused_kernels(monkeypatch):
+    if hasattr(triton, "get_gpu_info"):  # newer JAX asks which GPU it is lowering for
+        h100 = triton.get_gpu_info_from_version(triton.GpuVersion.H100)
+        monkeypatch.setattr("jax._src.gpu_info.get_gpu_info", lambda: h100)
+    config = configure(mesh__expert=2, mesh__context=2, mesh__tensor=2)
+    model = Transformer(ARCH, dataclasses.replace(shapes.build_model(config, ARCH).layout, platform="gpu"))
+    program = tracing.trace_train_step(model, config, shapes.packing_spec(config, model, 100)).lower(
+        lowering_platforms=("cuda",)
+    )
+    calls = [line for line in program.as_text().splitlines() if "custom_call" in line and "triton" in line]
+    for kernel in (
+        "forward_flash",
+        "query_gradient_flash",
+        "key_gradient_flash",
+        "grouped_matmul",
+        "grouped_weight_gradient",
+    ):
+        assert any(kernel in line for line in calls), kernel
+
+
+@pytest.mark.parametrize("preset", ["qwen3-8b", "qwen3-30b-a3b"])
+def test_each_preset_lowers(shared_data, preset):
+    config = load_config(f"dapo:{preset}")
+    arch = read_architecture(json.loads((shared_data / "models" / preset / "config.json").read_text()))
+    model = shapes.build_model(config, arch, jax.devices())
+    spec = shapes.packing_spec(config, model, config.data.max_prompt_tokens)
+    assert spec.row_length == 8192
+    assert tracing.trace_train_step(model, config, spec).lower().as_text()

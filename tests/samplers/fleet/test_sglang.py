@@ -1,0 +1,321 @@
+"""Whole runs against real SGLang servers. The trainer is sharded over two devices."""
+
+import asyncio
+import dataclasses
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import sys
+from collections import Counter
+
+import jax
+import psutil
+import pytest
+
+from jaxrl import cli
+from jaxrl.weights.publisher import Publisher
+from jaxrl_sglang import ADMIN_KEY_VARIABLE
+from jaxrl_sglang.store import Store, new_version
+from tests import tiny, tiny_runs
+
+pytestmark = [pytest.mark.slow, pytest.mark.sglang]
+
+SMALL = {"steps": 3, "data__eval": "", "algorithm__dynamic_sampling": False, "rollout__samples_per_prompt": 4}
+CHUNKS = {"rollout__episode": "delethink", "delethink__chunks": 3, "delethink__keep_head": 1, "delethink__keep_tail": 3}
+SMALL |= {"sglang__patience": 300}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def two_devices():
+    with tiny_runs.on_devices(2):
+        yield
+
+
+def flags(served, task, run_dir, model=None, **changes):
+    changes = SMALL | {"rollout__engine": "sglang", "rollout__urls": served.url} | changes
+    return tiny_runs.flags(model or served.model, task, run_dir, **changes)
+
+
+def train(*args, **changes):
+    return cli.main(["train", *flags(*args, **changes)])
+
+
+def column(run_dir, key):
+    return [line[key] for line in tiny_runs.lines(run_dir / "metrics.jsonl")[1:]]
+
+
+def records(run_dir):
+    return [record for file in sorted((run_dir / "trajectories").glob("*.jsonl")) for record in tiny_runs.lines(file)]
+
+
+def assert_each_draw_settled_once(run_dir, step):
+    draws = json.loads((run_dir / f"checkpoints/{step}/record/metadata").read_text())["progress"]["draws"]
+    settled = set(range(draws["cursor"])) - set(draws["unused"])
+    assert Counter(record["draw"] for record in records(run_dir) if record["sample"] == 0) == Counter(settled)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"mesh__tensor": 2}, {"model__lora_rank": 4} | CHUNKS], ids=["tensor", "lora and delethink"]
+)
+def test_log_probabilities_match_after_each_sync(dense, task, tmp_path, capsys, changes):
+    # One problem, so that a prefix cache that outlived its weights would show.
+    (tmp_path / "one.csv").write_text("question,answer\n12+12,24\n")
+    assert train(dense, task, tmp_path / "run", data__train=tmp_path / "one.csv", **changes) == 0
+    assert max(column(tmp_path / "run", "mismatch/max_logprob_gap")) < 1e-3
+    assert min(column(tmp_path / "run", "grad_norm")) > 0
+    assert (column(tmp_path / "run", "response/sequences")[0] > 2) == ("delethink__chunks" in changes)
+    assert len(Store(str(tmp_path / "run" / "weights")).versions()) == 1
+    key = os.environ[ADMIN_KEY_VARIABLE]
+    assert key not in capsys.readouterr().err + dense.log.read_text()
+    assert not any(key.encode() in content for content in tiny_runs.contents(tmp_path).values())
+
+
+def test_experts_on_two_ranks_match_with_replayed_routes(moe, task, tmp_path):
+    assert train(moe, task, tmp_path, algorithm__routing_replay=True, mesh__expert=2) == 0
+    assert max(column(tmp_path, "mismatch/max_logprob_gap")) < 1e-3
+    whole = (moe.model / "model.safetensors").stat().st_size
+    reads = [int(read) for read in re.findall(r"read (\d+) bytes", moe.log.read_text())]
+    assert len(reads) == 6 and max(reads) < 0.62 * whole
+
+
+def test_stale_and_partial_responses_keep_their_versions_and_routes(moe, task, tmp_path):
+    """With a learning rate of 0 every version is the same model, so a joint that lost a token or a route would show."""
+    changes = {"steps": 5, "rollout__max_staleness": 2, "rollout__max_new_tokens": 48, "optimizer__learning_rate": 0}
+    assert (
+        train(moe, task, tmp_path, algorithm__routing_replay=True, mesh__expert=2, sglang__concurrency=12, **changes)
+        == 0
+    )
+    assert max(column(tmp_path, "mismatch/max_logprob_gap")) < 1e-3
+    ages = [record["step"] - 1 - record["versions"][0] for record in records(tmp_path) if record["status"] == "trained"]
+    assert 0 < max(ages) == max(column(tmp_path, "staleness/max")) <= 2
+    assert any(record["versions"][0] < record["versions"][1] for record in records(tmp_path))
+    assert_each_draw_settled_once(tmp_path, 5)
+
+
+def test_colocated_servers_and_trainer_take_turns(dense, task, tmp_path, monkeypatch):
+    from jaxrl.trainer.worker import Worker
+
+    seen, before = [], len(dense.log.read_text())
+
+    def server_state():
+        return re.findall(r"jaxrl: (releasing|resuming)", dense.log.read_text()[before:])[-1]
+
+    def spy(name):
+        def method(worker, *args):
+            result = original(worker, *args)
+            kinds = {x.sharding.memory_kind for x in jax.tree.leaves(worker.learner.state)}
+            seen.append((name, server_state(), *kinds))
+            return result
+
+        original = getattr(Worker, name)
+        monkeypatch.setattr(Worker, name, method)
+
+    for name in ("XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR"):
+        monkeypatch.setenv(name, "")
+    spy("load_for_training")
+    spy("publish_to_store")
+    spy("stage")
+    assert train(dense, task, tmp_path, sglang__colocate=True, mesh__tensor=2, data__eval=task / "test.csv") == 0
+    assert seen.pop(0) == ("load_for_training", "releasing", "device")
+    assert seen == ([("publish_to_store", "releasing", "pinned_host"), ("stage", "releasing", "device")] * 4)[:-1]
+    assert re.findall(r"jaxrl: (rel|res|ver)", dense.log.read_text()[before:]) == ["rel", "res", "ver"] * 4
+    assert max(column(tmp_path, "mismatch/max_logprob_gap")) < 1e-3
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+
+
+def test_eval_uses_a_store_of_its_own(dense, task, tmp_path, capsys):
+    assert cli.main(["eval", *flags(dense, task, tmp_path, data__eval=task / "test.csv", eval__temperature=0)]) == 0
+    on_the_fleet = tiny_runs.lines(tmp_path / "eval_step_000000.jsonl")
+    assert cli.main(["eval", *tiny_runs.flags(dense.model, task, tmp_path, eval__temperature=0)]) == 0
+    assert on_the_fleet == tiny_runs.lines(tmp_path / "eval_step_000000.jsonl")
+    assert not tiny_runs.contents(tmp_path / "weights")
+
+
+@pytest.mark.parametrize("fault", ["model", "tokenizer", "store", "key", "length"])
+def test_an_unsuitable_server_is_refused_by_name(dense, moe, task, tmp_path, capsys, monkeypatch, fault):
+    model, changes = shutil.copytree(dense.model, tmp_path / "model"), {}
+    if fault == "model":
+        model = moe.model
+    elif fault == "tokenizer":
+        tokenizer = json.loads((model / "tokenizer.json").read_text())
+        vocabulary = tokenizer["model"]["vocab"]
+        vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+        (model / "tokenizer.json").write_text(json.dumps(tokenizer))
+    elif fault == "store":  # a path that means another place to each process
+        monkeypatch.chdir(tmp_path)
+        changes = {"weights__store": "/proc/self/cwd/store"}
+    elif fault == "key":
+        monkeypatch.setenv(ADMIN_KEY_VARIABLE, "wrong")
+    else:
+        changes = {"rollout__max_new_tokens": 2020}
+    assert train(dense, task, tmp_path / "run", model=model, **changes) == 1
+    cause = {"key": "admin key", "store": "cannot read weights.store", "length": "--context-length"}.get(fault)
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert f"Cannot use the server {dense.url}" in message
+    assert (cause or f"another {'tokenizer' if fault == 'tokenizer' else 'model'}") in message
+
+
+def test_the_plugin_refuses_bad_weights_without_touching_any(dense, tmp_path):
+    def publish(seed, edit=dict, **changes):
+        model = tiny.model(changes={"tie_word_embeddings": True} | changes)
+        manifest = Publisher(model, str(tmp_path), 1, 10).publish(tiny.params(model, seed), new_version(seed)).result()
+        Store(str(tmp_path)).commit(dataclasses.replace(manifest, arrays=edit(manifest.arrays)))
+        return manifest.version
+
+    def load(version, **more):
+        return dense.post(
+            "update_weights_from_disk", {"model_path": f"jaxrl:{tmp_path}/{version}", "load_format": "auto"}, **more
+        )
+
+    def probe():
+        body = {
+            "input_ids": [5, 6, 7],
+            "return_logprob": True,
+            "sampling_params": {"temperature": 0, "max_new_tokens": 4},
+        }
+        return [entry[0] for entry in dense.post("generate", body)[1]["meta_info"]["output_token_logprobs"]]
+
+    def renamed(arrays):
+        return arrays | {"norm.weight": dataclasses.replace(arrays["norm.weight"], names=("model.last_norm.weight",))}
+
+    assert load(publish(0))[0] == 200
+    wanted, damaged = probe(), publish(1)
+    next((tmp_path / damaged / "norm.weight").glob("c.*")).unlink()
+    faults = {
+        damaged: "norm.weight",
+        publish(2, lambda arrays: {n: a for n, a in arrays.items() if "k_proj" not in n}): "qkv_proj",
+        publish(3, renamed): "no place for the tensor model.last_norm.weight",
+        publish(4, intermediate_size=128): "too large",
+        publish(5, intermediate_size=32): "do not fit",
+        new_version(6): "no whole version",
+    }
+    for version, cause in faults.items():
+        status, answer = load(version)
+        assert (status, cause in answer["message"]) == (400, True), answer
+        assert probe() == pytest.approx(wanted, abs=1e-5)
+    assert load(good := publish(7), key="wrong")[0] == 401
+    assert load(good)[0] == 200 and probe() != pytest.approx(wanted, abs=1e-2)
+
+    # A server that has seen none of a chain of deltas catches up to just what the whole version gives.
+    model = tiny.model(changes={"tie_word_embeddings": True}, dtype="bfloat16")
+    chain, seen = Publisher(model, str(tmp_path), 3, 10), []
+    versions = [chain.publish(tiny.params(model, min(i, 2)), new_version(i)).result().version for i in range(4)]
+    for version in versions[1:]:
+        assert load(version)[0] == 200
+        seen.append(probe())
+    assert seen[0] != seen[1] == seen[2]
+
+
+KILLED_WHILE_PUBLISHING = """
+import os, sys
+from jaxrl import cli
+from jaxrl_sglang.store import Store
+
+original = Store.open
+def dying(store, manifest, name, **options):
+    if manifest.version.startswith("000003") and "mlp" in name:
+        os.kill(os.getpid(), 9)
+    return original(store, manifest, name, **options)
+Store.open = dying
+cli.main(sys.argv[1:])
+"""
+
+
+def test_a_trainer_killed_while_publishing_resumes_and_clears_what_it_left(dense, task, tmp_path):
+    changes = {"steps": 6, "rollout__max_staleness": 1, "rollout__oversample": 1, "checkpoint__every": 1}
+    arguments = flags(dense, task, tmp_path, mesh__tensor=2, **changes)
+    process = psutil.Popen(
+        [sys.executable, "-c", KILLED_WHILE_PUBLISHING, "train", *arguments],
+        cwd=tiny_runs.ROOT,
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"},
+    )
+    assert process.wait(400) == -signal.SIGKILL
+    partial = Store(str(tmp_path / "weights")).versions()[-1]
+    assert partial.startswith("000003") and not (tmp_path / "weights" / partial / "manifest.json").exists()
+    assert dense.post("pause_generation", {"mode": "abort"})[0] == dense.post("release_memory_occupation", {})[0] == 200
+
+    assert cli.main(["train", *arguments]) == 0
+    assert partial not in dense.log.read_text() and not (tmp_path / "weights" / partial).exists()
+    assert column(tmp_path, "step") == [1, 2, 3, 4, 5, 6]
+    assert_each_draw_settled_once(tmp_path, 6)
+    # The first step after the resume has only the checkpoint's own weights to go by.
+    fresh = [line for line in tiny_runs.metrics(tmp_path)[2:] if line["staleness/max"] == 0]
+    assert fresh and all(line["mismatch/max_logprob_gap"] < 1e-3 for line in fresh)
+
+
+def test_each_of_two_hosts_writes_its_own_part(dense, task, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        hosts = {"hosts__coordinator": f"127.0.0.1:{taken.getsockname()[1]}", "hosts__count": 2, "steps": 2}
+    for process in [tiny_runs.start(flags(dense, task, tmp_path, hosts__index=i, **hosts)) for i in (1, 0)][::-1]:
+        tiny_runs.finish(process)
+    assert max(column(tmp_path, "mismatch/max_logprob_gap")) < 1e-3
+    assert list((tmp_path / "weights").glob("000001-*/hosts/1"))
+
+
+def test_with_every_server_gone_the_run_saves_and_says_why(dense, task, tmp_path, capsys, monkeypatch):
+    from jaxrl.trainer.loop import Loop
+
+    listed, original = tmp_path / "servers.txt", Loop.step
+    listed.write_text(dense.url)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        dead = f"http://127.0.0.1:{taken.getsockname()[1]}"
+
+    async def step(loop, number):
+        if number == 2:
+            listed.write_text(dead)
+            await loop.sampler._fleet.until(lambda: dead in loop.sampler._fleet.members)
+        await original(loop, number)
+
+    monkeypatch.setattr(Loop, "step", step)
+    changes = {"rollout__urls": "", "rollout__urls_file": listed, "sglang__patience": 5, "mesh__tensor": 2}
+    assert train(dense, task, tmp_path / "run", **changes) == 1
+    assert re.search(rf"no SGLang server has worked for 5 s.*{dead}.*Cannot connect", capsys.readouterr().err)
+    assert (tmp_path / "run" / "checkpoints" / "1").exists()
+
+
+def test_started_servers_are_killed_while_generating_and_while_syncing_and_rejoin(dense, task, tmp_path, monkeypatch):
+    from jaxrl.samplers.fleet.server import Server
+    from jaxrl.trainer.loop import Loop
+
+    now, killed, served = {"step": 0}, {}, Counter()
+    original_call, original_step = Server._call, Loop.step
+
+    def process_of(server):
+        port = f"--port={server.url.rpartition(':')[2]}"
+        return next(child for child in psutil.Process().children() if child.is_running() and port in child.cmdline())
+
+    async def call(server, route, *args, **options):
+        due = {(2, "generate"): "generating", (4, "update_weights_from_disk"): "syncing"}.get((now["step"], route))
+        if not due or due in killed:
+            result = await original_call(server, route, *args, **options)
+            served[now["step"], server.url] += route == "generate"
+            return result
+        # Its scheduler is held, so that the request is sure to be inside the server when that dies.
+        killed[due], victim = server.url, process_of(server)
+        for worker in victim.children():
+            worker.suspend()
+        asyncio.get_running_loop().call_later(0.5, victim.kill)
+        return await original_call(server, route, *args, **options)
+
+    async def step(loop, number):
+        fleet = loop.sampler._fleet
+        await asyncio.wait_for(fleet.until(lambda: all(m.joined and m.current for m in fleet.members.values())), 400)
+        now["step"] = number
+        if number != 4:  # or the first to load might finish these few requests alone
+            await loop.sampler.publish(number - 1)
+            await loop.sampler.ready(number - 1)
+            await fleet.until(lambda: fleet.settled)
+        await original_step(loop, number)
+
+    monkeypatch.setattr(Server, "_call", call)
+    monkeypatch.setattr(Loop, "step", step)
+    before = set(psutil.Process().children(recursive=True))
+    assert train(dense, task, tmp_path, rollout__urls="", sglang__replicas=2, steps=5, mesh__tensor=2) == 0
+    assert column(tmp_path, "fleet/retries")[1] > 0 and column(tmp_path, "groups/kept") == [4] * 5
+    assert served[3, killed["generating"]] and served[5, killed["syncing"]] and not served[4, killed["syncing"]]
+    assert max(column(tmp_path, "mismatch/max_logprob_gap")) < 1e-3
+    assert_each_draw_settled_once(tmp_path, 5)
+    assert set(psutil.Process().children(recursive=True)) <= before

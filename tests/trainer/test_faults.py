@@ -1,0 +1,330 @@
+"""Each fault is injected into a copy of the stored run, which has checkpoints of steps 1 and 2."""
+
+import asyncio
+import gc
+import logging
+import multiprocessing
+import resource
+import shutil
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest.mock import Mock
+from urllib.parse import unquote
+
+import jax
+import numpy as np
+import pytest
+import wandb
+from etils import epath
+
+from jaxrl import cli
+from jaxrl.config import CheckpointConfig, Config, SGLangConfig, WandbConfig
+from jaxrl.errors import Stopped, UserError
+from jaxrl.hosts.process import configure_process
+from jaxrl.runs import checkpoints
+from jaxrl.runs.run_folder import RunFolder
+from jaxrl.samplers.fleet.client import Fleet
+from jaxrl.samplers.fleet.member import Orders
+from jaxrl.samplers.fleet.sampler import FleetSampler
+from jaxrl.telemetry import wandb_feed
+from jaxrl.telemetry.display import Display
+from jaxrl.weights.keeper import Keeper
+from jaxrl.weights.publisher import Publisher
+from tests import tiny, tiny_runs
+from tests.launch.bucket import serving
+from tests.stored import make
+
+SAMPLE = Path(__file__).parents[1] / "stored" / "format_1"
+
+# Without refills a step is 8 calls, and the first here is of step 3.
+REWARDS = """
+import itertools, os, signal, time
+
+calls = itertools.count()
+
+def huge(response, steps):
+    return response.tokens[0] * (1e30 if 3 + next(calls) // 8 in steps else 1)
+
+def faulty(response):
+    call = next(calls)
+    if call == 0:
+        raise KeyError("no such column")
+    while call == 16:
+        time.sleep(0.01)
+    return float("nan") if call == 32 else response.tokens[0] % 2
+
+def interrupted(response):
+    call = next(calls)
+    if call == 8:
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(60)
+    return response.tokens[0] % 2
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(SAMPLE, tmp_path / "sample", ignore=shutil.ignore_patterns("atari", "weights")))
+    Path("faults.py").write_text(REWARDS)
+    with tiny_runs.on_devices(1):
+        yield Path("run").resolve()
+
+
+@pytest.fixture
+def train(run, capfd, caplog):
+    def train(code, **changes):
+        """Returns the warnings and the errors."""
+        returned = cli.main(make.command("grpo", make.LANGUAGE, data__eval="", **changes))
+        gc.collect()  # abandoned tasks complain when they are collected
+        errors = capfd.readouterr().err
+        # Under pytest, what the libraries log goes to `caplog` and not to the terminal.
+        assert returned == code and "Traceback" not in errors + caplog.text, errors + caplog.text
+        return [line for line in errors.splitlines() if line.startswith(("Warning: ", "Error: ", "Stopped "))]
+
+    return train
+
+
+@pytest.fixture
+def warned(monkeypatch):
+    given = []
+    monkeypatch.setattr(logging.getLogger("jaxrl"), "warning", lambda text, *values: given.append(text % values))
+    return given
+
+
+def saved(run):
+    return checkpoints.saved_steps(epath.Path(run))
+
+
+@contextmanager
+def full_disk(room):
+    """The system refuses to let any file grow past `room` bytes."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_gradient_that_is_not_finite_is_skipped_and_three_in_a_row_stop_the_run(run, train):
+    reward = {"reward__name": "faults.py:huge", "reward__args": '{"steps": [3, 5, 6, 7]}'}
+    *skips, error = train(1, steps=9, algorithm__advantage="mean", checkpoint__keep=9, **reward)
+    assert skips == [f"Warning: Step {step} skipped 1 update(s): the gradient was not finite." for step in (3, 5, 6)]
+    assert "3 steps in a row" in error and "optimizer.learning_rate" in error
+    assert [line["skipped_updates"] for line in tiny_runs.metrics(run)[3:]] == [1, 0, 1, 1, 1]
+    for item in ("params", "adam"):
+        jax.tree.map(np.testing.assert_array_equal, tiny_runs.arrays(run, 3, item), tiny_runs.arrays(run, 2, item))
+        jax.tree.map(np.testing.assert_array_equal, tiny_runs.arrays(run, 7, item), tiny_runs.arrays(run, 4, item))
+    assert tiny_runs.arrays(run, 7, "adam")["count"] == 3
+
+
+def test_a_reward_that_raises_hangs_or_gives_nan_costs_only_its_group(run, train):
+    (warning,) = train(
+        0, steps=8, reward__name="faults.py:faulty", reward__retries=0, reward__timeout=1, checkpoint__every=0
+    )
+    assert "no such column" in warning
+    records = [record for file in sorted((run / "trajectories").iterdir()) for record in tiny_runs.lines(file)]
+    raised, hung, nan = (record["error"] for record in records if "error" in record)
+    assert "KeyError" in raised and "reward.timeout" in hung and "finite" in nan
+    assert sum(record["status"] == "dropped_reward_error" for record in records) == 3 * 4
+    assert all(line["groups/kept"] == 2 and not line["skipped_updates"] for line in tiny_runs.metrics(run)[3:])
+
+
+def test_ctrl_c_saves_the_last_whole_step_while_a_reward_and_wandb_hang(run, train, monkeypatch, never):
+    monkeypatch.setattr(wandb, "init", lambda **_: Mock(log=never))
+    changes = {"reward__name": "faults.py:interrupted", "checkpoint__every": 0, "wandb__project": "tests"}
+    warning, message = train(130, steps=9, **changes)
+    assert "wandb is not answering" in warning and message == "Stopped after step 3. Run the same command to resume."
+    assert saved(run) == [2, 3] and len(tiny_runs.metrics(run)) == 4
+
+
+def test_a_full_disk_during_a_checkpoint_stops_the_run_soon_and_keeps_the_others(run, train, monkeypatch):
+    before, save = tiny_runs.contents(run / "checkpoints"), checkpoints.Saver.save
+
+    def fill_once_saved(saver, *arguments):
+        save(saver, *arguments)
+        with full_disk(16):
+            saver._written.exception()
+
+    monkeypatch.setattr(checkpoints.Saver, "save", fill_once_saved)
+    (error,) = train(1, steps=9, checkpoint__every=3, checkpoint__keep=1)
+    assert error.startswith(f"Error: Cannot write {run}/checkpoints/3: File too large. No finished checkpoint is lost.")
+    assert saved(run) == [1, 2] and before.items() <= tiny_runs.contents(run / "checkpoints").items()
+    assert not (run / "trajectories/step_000004.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("method", "file"), [("append", "metrics.jsonl"), ("write_responses", "trajectories/step_000003.jsonl")]
+)
+def test_a_full_disk_during_a_log_is_named_and_what_it_tore_is_rolled_back(run, train, monkeypatch, method, file):
+    before, logged = tiny_runs.contents(run / "checkpoints"), (run / "metrics.jsonl").read_bytes()
+    room = len(logged) + 20 if method == "append" else 20
+    monkeypatch.setattr(RunFolder, method, full_disk(room)(getattr(RunFolder, method)))
+    (error,) = train(1, steps=9, checkpoint__every=0)
+    assert error.startswith(f"Error: Cannot write {run}/{file}: File too large.")
+    assert tiny_runs.contents(run / "checkpoints") == before
+    assert RunFolder("run").roll_back(2) and (run / "metrics.jsonl").read_bytes() == logged
+
+
+def test_a_full_weight_store_stops_the_run_and_shows_no_half_version(tmp_path):
+    """The loop saves on any `Stopped`, as on Ctrl-C."""
+    model, keeper = tiny.model(changes=make.SIZES), Keeper(str(tmp_path), "")
+    publisher = Publisher(model, keeper.url, 25, 10)
+    blocks = publisher.copy(tiny.params(model))
+
+    async def call(url, version):
+        return publisher.write(blocks, version)
+
+    async def publish():
+        async with Fleet(list, Orders(keeper.url, print, True), SGLangConfig()) as fleet:
+            sampler = FleetSampler(call, fleet, keeper, SGLangConfig(), (0,))
+            with full_disk(2000):
+                await sampler.publish(0)
+                await sampler.ready(0)
+
+    with pytest.raises(Stopped, match=f"cannot write to weights.store {tmp_path}: .*File too large$"):
+        asyncio.run(publish())
+    assert not list(tmp_path.glob("*/manifest.json"))
+
+
+def test_a_run_sets_a_damaged_checkpoint_aside_and_trains_that_step_again(run, train, capfd):
+    for file in (run / "checkpoints/2/params").glob("ocdbt.*/d/*"):
+        file.write_bytes(file.read_bytes()[:100])
+    assert cli.main(["export", "run", "out"]) == 1 and f"{run}/checkpoints/2 is damaged" in capfd.readouterr().err
+    damaged = {
+        path.relative_to(run / "checkpoints"): x for path, x in tiny_runs.contents(run / "checkpoints/2").items()
+    }
+    (warning,) = train(0)
+    assert f"{run}/checkpoints/2 is damaged" in warning and f"{run}/damaged/2" in warning and "step 1" in warning
+    assert {
+        path.relative_to(run / "damaged"): x for path, x in tiny_runs.contents(run / "damaged/2").items()
+    } == damaged
+    assert [line["step"] for line in tiny_runs.metrics(run)] == [0, 1, 2] and tiny_runs.arrays(run, 2, "adam")[
+        "count"
+    ] == 2
+
+
+def test_whichever_file_is_cut_or_lost_the_checkpoint_to_resume_from_can_be_read(tmp_path, warned):
+    arrays, folder = {"w": np.random.default_rng(0).random(999)}, epath.Path(tmp_path / "run")
+    saver = checkpoints.Saver(folder, CheckpointConfig(), keep_best=True)
+    for step in (1, 2):
+        saver.save(step, {"params": {"w": jax.numpy.asarray(arrays["w"])}}, {}, score=1.0)
+    saver.wait()
+    newest = tmp_path / "run/checkpoints/2"
+    assert checkpoints.resume_point(folder).name == "2"
+    whole = shutil.move(newest, tmp_path / "whole")
+    for file, content in tiny_runs.contents(whole).items():
+        for left in (content[: len(content) // 2], None):
+            shutil.copytree(whole, newest, dirs_exist_ok=True)
+            victim = newest / file.relative_to(whole)
+            victim.write_bytes(left) if left else victim.unlink()
+            start = checkpoints.resume_point(folder)
+            if start.name == "2":  # Orbax writes some files that it never needs
+                np.testing.assert_allclose(checkpoints.read(start, "params", arrays)["w"], arrays["w"], rtol=1e-6)
+                assert checkpoints.find(str(folder), "best") == start
+                checkpoints.Saver(folder, CheckpointConfig(), keep_best=True)
+    assert len(warned) == len(list(tmp_path.glob("run/damaged/*/params"))) > 10
+
+
+def test_with_no_whole_checkpoint_nothing_is_moved_or_rolled_back(run, train):
+    for step in (1, 2):
+        (run / f"checkpoints/{step}/record/metadata").write_text('{"form')
+    (run / ".lock").touch()
+    before = tiny_runs.contents(run)
+    (error,) = train(1)
+    assert "checkpoints/2 is damaged: record/metadata is broken" in error and tiny_runs.contents(run) == before
+
+
+def resumes_from():
+    try:
+        return checkpoints.resume_point(epath.Path("gs://bucket/run")).name
+    except UserError as error:
+        return str(error)
+
+
+@pytest.mark.slow
+def test_a_bucket_that_fails_to_answer_is_not_taken_for_damage(tmp_path, monkeypatch):
+    def faulty(method, url, headers, body):
+        path = unquote(url.partition("?")[0])
+        if "/moveTo/" in path:
+            source, target = path.partition("/o/")[2].split("/moveTo/o/")
+            if source not in bucket.objects:
+                return 404, {"error": {"code": 404, "message": "No such object."}}
+            bucket.put(target, bucket.objects.pop(source)[1])
+            return 200, {"name": target}
+        if refused and refused in unquote(url):
+            return 403, {"error": {"code": 403, "message": "The token has expired."}}
+        return answer(method, url, headers, body)
+
+    with serving() as bucket, ExitStack() as cleanup:
+        for name, value in bucket.environment(tmp_path).items():
+            monkeypatch.setenv(name, value)
+        for file, content in tiny_runs.contents(SAMPLE / "run").items():
+            bucket.put(str(file.relative_to(SAMPLE)), content)
+        answer, bucket.answer, before = bucket.answer, faulty, bucket.files()
+        # The libraries read their endpoints once, some on import.
+        client = cleanup.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), configure_process))
+        for refused in ("checkpoints/2", "2/record/", "2/adam/manifest", "2/adam/ocdbt"):
+            assert client.submit(resumes_from).result().startswith("Cannot read gs://"), refused
+        refused = ""
+        assert client.submit(resumes_from).result() == "2" and bucket.files() == before
+
+        for name, content in before.items():
+            if "2/adam/ocdbt" in name:
+                bucket.put(name, content[:100])
+        damaged = bucket.files("run/checkpoints/2/")
+        assert client.submit(resumes_from).result() == "1"
+        assert bucket.files("run/damaged/2/") == damaged and not bucket.files("run/checkpoints/2")
+
+
+@pytest.fixture
+def never(monkeypatch):
+    """A call to wandb that does not return until the test is over."""
+    for name in ("START_SECONDS", "FINISH_SECONDS"):
+        monkeypatch.setattr(wandb_feed, name, 0.5)
+    monkeypatch.setattr(wandb, "teardown", Mock())
+    over = threading.Event()
+    yield lambda *_, **__: over.wait() and Mock()
+    over.set()
+
+
+def show_steps(steps, between=lambda: None):
+    with Display(Config(wandb=WandbConfig(project="tests"))) as display:
+        display.start_wandb({}, "id")
+        for step in range(steps):
+            display.show({"step": step})
+            between()
+
+
+@pytest.mark.parametrize("call", ["init", "log", "finish"])
+@pytest.mark.parametrize("fault", ["hangs", "raises"])
+def test_a_wandb_outage_gives_one_warning(monkeypatch, warned, never, call, fault):
+    broken = never if fault == "hangs" else Mock(side_effect=wandb.errors.CommError("no route"))
+    monkeypatch.setattr(wandb, "init", broken if call == "init" else lambda **_: Mock(**{call: broken}))
+    show_steps(3)
+    (warning,) = warned
+    assert ("not answering" if fault == "hangs" else "no route") in warning and "metrics.jsonl" in warning
+    assert wandb.teardown.called  # or wandb would hold up the exit
+
+
+def test_wandb_gets_the_steps_that_it_missed_once_it_starts(monkeypatch, warned, never):
+    connected = Mock()
+    monkeypatch.setattr(wandb_feed, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(wandb, "init", Mock(side_effect=[ConnectionError("no route")] * 2 + [connected]))
+
+    def until_connected():
+        while not connected.log.called:
+            time.sleep(0.01)
+
+    show_steps(3, until_connected)
+    assert [call.args[0]["step"] for call in connected.log.call_args_list] == [0, 1, 2] and len(warned) == 1
+
+
+def test_a_missing_wandb_login_is_still_refused(monkeypatch):
+    monkeypatch.setattr(wandb, "init", Mock(side_effect=wandb.errors.UsageError("No API key configured")))
+    monkeypatch.setattr(wandb, "teardown", Mock())
+    with pytest.raises(UserError, match=r"No API key.*Log in"):
+        show_steps(1)
