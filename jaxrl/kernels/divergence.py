@@ -17,7 +17,7 @@ _TOKENS_PER_TILE = {"cpu": 128, "gpu": 512, "tpu": 512}
 Head = tuple[jax.Array, jax.Array]
 
 
-def exact_kl(policy: Head, other: Head, needed: jax.Array, temperature: float, layout: Layout) -> jax.Array:
+def exact_kl(policy: Head, other: Head, needed: jax.Array, temperature: float | jax.Array, layout: Layout) -> jax.Array:
     """KL(policy || other) at each token; 0 where not `needed`. Each device takes its needed tokens first."""
     shards = layout.shards("tokens")
     local = needed.reshape(shards, -1)
@@ -29,12 +29,12 @@ def exact_kl(policy: Head, other: Head, needed: jax.Array, temperature: float, l
         ordered = jnp.take_along_axis(hidden.reshape(*local.shape, -1), order[..., None], 1)
         return layout.constrain(ordered.reshape(shards, -1, height, hidden.shape[1]).swapaxes(0, 1), None, "tokens")
 
-    def divergence(*hidden: jax.Array) -> jax.Array:
+    def divergence(temperatures: jax.Array, *hidden: jax.Array) -> jax.Array:
         logits = [
             jnp.einsum(
                 "std,vd->stv", rows, table, precision=precision_of(rows.dtype), preferred_element_type=jnp.float32
             )
-            / temperature
+            / temperatures
             for rows, table in zip(hidden, tables, strict=True)
         ]
         return kl_exact(*(layout.constrain(x, "tokens", None, "vocab") for x in logits))
@@ -44,5 +44,7 @@ def exact_kl(policy: Head, other: Head, needed: jax.Array, temperature: float, l
         return lax.cond(inputs[0], divergence, lambda *_: jnp.zeros((shards, height), jnp.float32), *inputs[1:])
 
     in_use = jnp.arange(0, local.shape[1], height) < local.sum(1).max()
-    values = lax.map(one_tile, (in_use, tiles(policy[0]), tiles(other[0]))).swapaxes(0, 1).reshape(local.shape)
+    temperatures = tiles(jnp.full(needed.shape, temperature, jnp.float32)[:, None])
+    inputs = (in_use, temperatures, tiles(policy[0]), tiles(other[0]))
+    values = lax.map(one_tile, inputs).swapaxes(0, 1).reshape(local.shape)
     return jnp.where(needed, jnp.take_along_axis(values, jnp.argsort(order, axis=1), 1).reshape(-1), 0)

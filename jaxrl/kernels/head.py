@@ -33,19 +33,30 @@ def reference_logprobs(hidden: jax.Array, table: jax.Array, targets: jax.Array, 
     return jnp.take_along_axis(logprobs, targets[:, None], 1)[:, 0], -(jnp.exp(logprobs) * logprobs).sum(1)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(4, 5))
 def target_logprobs(
-    hidden: jax.Array, table: jax.Array, targets: jax.Array, needed: jax.Array, temperature: float, layout: Layout
+    hidden: jax.Array,
+    table: jax.Array,
+    targets: jax.Array,
+    needed: jax.Array,
+    temperature: float | jax.Array,
+    layout: Layout,
 ) -> Pair:
     """log softmax(hidden table^T / temperature)[target] and the entropy, in float32; 0 where not `needed`."""
+    return _logprobs(hidden, table, targets, needed, jnp.full(needed.shape, temperature, jnp.float32), layout)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(5,))
+def _logprobs(
+    hidden: jax.Array, table: jax.Array, targets: jax.Array, needed: jax.Array, temperature: jax.Array, layout: Layout
+) -> Pair:
     return _forward(hidden, table, targets, needed, temperature, layout)[0]
 
 
 class _Tiles:
     """One device's tokens, needed ones first, and its part of the vocabulary, cut into tiles."""
 
-    def __init__(self, needed: jax.Array, table: jax.Array, temperature: float, dtype: Any, layout: Layout) -> None:
-        self.table, self.temperature, self.dtype = table, temperature, dtype
+    def __init__(self, needed: jax.Array, table: jax.Array, temperature: jax.Array, dtype: Any, layout: Layout) -> None:
+        self.table, self.dtype = table, dtype
         self.split_over = layout.mesh_axes("embed")
         self.height = min(_TOKENS_PER_TILE[layout.platform], len(needed))
         self.count = (needed.sum() + self.height - 1) // self.height
@@ -54,6 +65,7 @@ class _Tiles:
         order = jnp.argsort(~needed, stable=True)
         self.place = jnp.argsort(order)
         self.order = jnp.pad(order, (0, round_up(len(order), self.height) - len(order)))
+        self.temperature = temperature[self.order][:, None]
 
     def rows(self, x: jax.Array, tile: jax.Array) -> jax.Array:
         return lax.dynamic_slice_in_dim(x, tile * self.height, self.height)
@@ -68,17 +80,19 @@ class _Tiles:
     def dot(self, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.einsum(subscripts, a, b, precision=precision_of(self.dtype), preferred_element_type=jnp.float32)
 
-    def logits(self, hidden: jax.Array, weights: jax.Array) -> jax.Array:
-        return self.dot("td,vd->tv", hidden, weights) / self.temperature
+    def logits(self, hidden: jax.Array, weights: jax.Array, tile: jax.Array) -> jax.Array:
+        return self.dot("td,vd->tv", hidden, weights) / self.rows(self.temperature, tile)
 
     def column(self, targets: jax.Array, piece: jax.Array) -> jax.Array:
         return targets - lax.axis_index("tensor") * len(self.table) - piece * self.width
 
 
 def _forward(
-    hidden: jax.Array, table: jax.Array, targets: jax.Array, needed: jax.Array, temperature: float, layout: Layout
+    hidden: jax.Array, table: jax.Array, targets: jax.Array, needed: jax.Array, temperature: jax.Array, layout: Layout
 ) -> tuple[Pair, Any]:
-    def local(hidden: jax.Array, table: jax.Array, targets: jax.Array, needed: jax.Array) -> tuple[jax.Array, ...]:
+    def local(
+        hidden: jax.Array, table: jax.Array, targets: jax.Array, needed: jax.Array, temperature: jax.Array
+    ) -> tuple[jax.Array, ...]:
         tiles = _Tiles(needed, table, temperature, hidden.dtype, layout)
         hidden, targets = hidden[tiles.order], targets[tiles.order]
 
@@ -86,7 +100,7 @@ def _forward(
             weights, columns = tiles.weights(piece), tiles.column(targets, piece)
 
             def one_tile(tile: jax.Array, stats: jax.Array) -> jax.Array:
-                logits, column = tiles.logits(tiles.rows(hidden, tile), weights), tiles.rows(columns, tile)
+                logits, column = tiles.logits(tiles.rows(hidden, tile), weights, tile), tiles.rows(columns, tile)
                 top = logits.max(1, keepdims=True)
                 mass = jnp.exp(logits - top)
                 total = mass.sum(1)
@@ -102,14 +116,19 @@ def _forward(
         entropy = (jax.nn.softmax(piece_log_z, axis=0) * (log_z - piece_mean_logit)).sum(0)
         return tuple(jnp.where(needed, x[tiles.place], 0) for x in (picked.sum(0) - log_z, entropy, log_z))
 
-    run = layout.per_device(local, (_HIDDEN, _TABLE, _TOKENS, _TOKENS), (_TOKENS,) * 3)
-    logprobs, entropy, log_z = run(hidden, table, targets, needed)
-    return (logprobs, entropy), (hidden, table, targets, needed, entropy, log_z)
+    run = layout.per_device(local, (_HIDDEN, _TABLE, _TOKENS, _TOKENS, _TOKENS), (_TOKENS,) * 3)
+    logprobs, entropy, log_z = run(hidden, table, targets, needed, temperature)
+    return (logprobs, entropy), (hidden, table, targets, needed, temperature, entropy, log_z)
 
 
-def _backward(temperature: float, layout: Layout, saved: Any, cotangents: Pair) -> tuple[Any, ...]:
+def _backward(layout: Layout, saved: Any, cotangents: Pair) -> tuple[Any, ...]:
     def local(
-        hidden: jax.Array, table: jax.Array, targets: jax.Array, needed: jax.Array, *per_token: jax.Array
+        hidden: jax.Array,
+        table: jax.Array,
+        targets: jax.Array,
+        needed: jax.Array,
+        temperature: jax.Array,
+        *per_token: jax.Array,
     ) -> Pair:
         tiles = _Tiles(needed, table, temperature, hidden.dtype, layout)
         hidden, targets = hidden[tiles.order], targets[tiles.order]
@@ -122,10 +141,11 @@ def _backward(temperature: float, layout: Layout, saved: Any, cotangents: Pair) 
             def one_tile(tile: jax.Array, sums: Pair) -> Pair:
                 rows = tiles.rows(hidden, tile)
                 entropy, log_z, d_logprob, d_entropy = tiles.rows(scalars, tile).T[:, :, None]
-                logprobs = tiles.logits(rows, weights) - log_z
+                logprobs = tiles.logits(rows, weights, tile) - log_z
                 is_target = tiles.rows(columns, tile)[:, None] == jnp.arange(tiles.width)
                 d_logits = d_logprob * is_target - jnp.exp(logprobs) * (d_logprob + d_entropy * (logprobs + entropy))
-                d_logits = jnp.where(tiles.rows(live, tile)[:, None], d_logits / temperature, 0).astype(tiles.dtype)
+                d_logits /= tiles.rows(tiles.temperature, tile)
+                d_logits = jnp.where(tiles.rows(live, tile)[:, None], d_logits, 0).astype(tiles.dtype)
                 d_rows = tiles.dot("tv,vd->td", d_logits, weights)
                 if layout.platform == "cpu" and tiles.dtype == jnp.bfloat16:
                     d_weights = tiles.dot("vt,td->vd", transposed(d_logits), rows)
@@ -144,8 +164,8 @@ def _backward(temperature: float, layout: Layout, saved: Any, cotangents: Pair) 
         d_hidden = lax.psum(d_hidden[tiles.place], "tensor").astype(hidden.dtype)
         return d_hidden, lax.psum(d_table.reshape(table.shape), layout.mesh_axes("copies")).astype(table.dtype)
 
-    run = layout.per_device(local, (_HIDDEN, _TABLE, *(_TOKENS,) * 6), (_HIDDEN, _TABLE))
-    return *run(*saved, *cotangents), None, None
+    run = layout.per_device(local, (_HIDDEN, _TABLE, *(_TOKENS,) * 7), (_HIDDEN, _TABLE))
+    return *run(*saved, *cotangents), None, None, None
 
 
-target_logprobs.defvjp(_forward, _backward)
+_logprobs.defvjp(_forward, _backward)

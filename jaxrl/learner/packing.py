@@ -29,6 +29,7 @@ class MicroBatch(NamedTuple):
     sequence: Any
     offset: Any  # among its trajectory's loss tokens
     sampler_logprobs: Any
+    temperatures: Any = None  # that each target was sampled at; 0 stands for the run's
     old_logprobs: Any = None
     reference_logprobs: Any = None
     teacher_logprobs: Any = None
@@ -203,6 +204,7 @@ def _lay_out(rows: list[_Row], spec: PackingSpec) -> MicroBatch:
     tokens, positions, visible_until = (np.repeat(x, len(rows), axis=0) for x in padding[:3])
     (targets, trajectory, numbers, offsets), logprobs = np.zeros((4, *shape), np.int32), np.zeros(shape, np.float32)
     loss_mask, real = np.zeros(shape, bool), np.zeros(shape, bool)
+    temperatures = np.zeros(shape, np.float32)
     places, routes = np.arange(spec.row_length, dtype=np.int32), None
     if spec.replay:
         layers, top_k, experts = spec.replay
@@ -228,6 +230,8 @@ def _lay_out(rows: list[_Row], spec: PackingSpec) -> MicroBatch:
                 targets[row, span], loss_mask[row, span] = sequence.response, sequence.loss_mask
                 trajectory[row, span], logprobs[row, span], end = i, sequence.logprobs, span.stop
                 numbers[row, span] = number
+                if sequence.temperatures is not None:
+                    temperatures[row, span] = sequence.temperatures
                 offsets[row, span][sequence.loss_mask] = offset + places[: np.count_nonzero(sequence.loss_mask)]
 
     def stack(x: Any) -> Any:
@@ -237,4 +241,5 @@ def _lay_out(rows: list[_Row], spec: PackingSpec) -> MicroBatch:
         return x.reshape(len(rows) // spec.rows, spec.rows * spec.row_length, *x.shape[2:])
 
     inputs = Rows(*map(stack, (tokens, positions, visible_until, routes)))
-    return MicroBatch(inputs, *map(stack, (targets, loss_mask, real, trajectory, numbers, offsets, logprobs)))
+    per_token = (targets, loss_mask, real, trajectory, numbers, offsets, logprobs, temperatures)
+    return MicroBatch(inputs, *map(stack, per_token))

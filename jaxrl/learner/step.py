@@ -47,11 +47,12 @@ def gradients(
     model: Transformer, config: Config, params: Params, frozen: Params, batch: Batch, others: Others | None = None
 ) -> tuple[Params, Metrics]:
     """The gradient of the mini-batch's loss. Micro-batches add up sums, and the division comes once, after them."""
-    temperature, companions = config.rollout.temperature, Companions.of(model, config)
+    companions = Companions.of(model, config)
     estimators = {"reference": config.kl.estimator, "teacher": config.distill.estimator}
 
     def sums_of(params: Params, micro: MicroBatch) -> Metrics:
         (hidden, routes), table, exact = model.hidden(params | frozen, micro.rows), model.head(params | frozen), {}
+        temperature = _temperatures(micro, config.rollout.temperature)
         logprobs, entropy = target_logprobs(hidden, table, micro.targets, micro.loss_mask, temperature, model.layout)
         for name, estimator in estimators.items():
             if (other := getattr(companions, name)) and others and estimator == "exact":
@@ -87,12 +88,21 @@ def critic_gradients(
 
 def batch_logprobs(model: Transformer, config: Config, params: Params, batch: Batch, role: str = "policy") -> jax.Array:
     """Log-probabilities of the targets, [micro-batches, tokens]."""
-    temperature = config.rollout.temperature
-    return _each(lambda m: model.logprobs(params, _rows_for(role, m), m.targets, m.loss_mask, temperature)[0], batch)
+
+    def logprobs(micro: MicroBatch) -> jax.Array:
+        hidden, _ = model.hidden(params, _rows_for(role, micro))
+        temperature = _temperatures(micro, config.rollout.temperature)
+        return target_logprobs(hidden, model.head(params), micro.targets, micro.loss_mask, temperature, model.layout)[0]
+
+    return _each(logprobs, batch)
 
 
 def batch_values(critic: Critic, params: Params, batch: Batch) -> jax.Array:
     return _each(lambda micro: critic.values(params, micro.rows), batch)
+
+
+def _temperatures(micro: MicroBatch, default: float) -> jax.Array:
+    return jnp.where(micro.temperatures > 0, micro.temperatures, default)
 
 
 def _rows_for(role: str, micro: MicroBatch) -> Any:

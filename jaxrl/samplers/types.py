@@ -32,6 +32,7 @@ class Sequence:
     versions: np.ndarray  # the step whose weights sampled each response token
     finish_reason: str  # "stop" or "length"
     routes: np.ndarray | None = None  # [prompt + response - 1, layers, top_k]
+    temperatures: np.ndarray | None = None  # of each response token, if any differs from the run's
 
 
 class Sampler(Protocol):

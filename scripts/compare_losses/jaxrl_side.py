@@ -19,7 +19,8 @@ def batch_of(config: Config, x: SimpleNamespace) -> Batch:
     """All responses end to end, in one micro-batch."""
     config.rollout.samples_per_prompt, config.rollout.max_new_tokens = x.rewards.shape[1], x.mask.shape[1]
     numbers, offsets = jnp.indices(x.mask.shape)[0], (x.mask.cumsum(1) - 1) * x.mask
-    micro = MicroBatch(None, x.targets, x.mask, x.mask, numbers, numbers, offsets, x.sampler, x.old, x.reference)
+    micro = MicroBatch(None, x.targets, x.mask, x.mask, numbers, numbers, offsets, x.sampler)
+    micro = micro._replace(old_logprobs=x.old, reference_logprobs=x.reference)
     micro = jax.tree.map(lambda array: array.reshape(1, -1), micro._replace(old_values=x.old_values))
     return Batch(micro, 1, x.advantages, x.mask.sum(1), x.rewards.ravel(), kl_coef=config.kl.coef, on_policy=False)
 

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxrl.kernels.divergence import exact_kl
 from jaxrl.kernels.head import reference_logprobs, target_logprobs
 from tests import tiny
 
@@ -24,6 +25,34 @@ def test_logprobs_entropy_and_gradients_match_the_reference(mesh, vocab):
     wanted = results(lambda *x: tuple(needed * y for y in reference_logprobs(*x, targets, 0.7)))
     got = jax.jit(lambda: results(lambda *x: target_logprobs(*x, targets, needed, 0.7, tiny.layout(**mesh))))()
     tiny.assert_close(got, wanted, 1e-5)
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+def test_each_token_is_scored_at_its_own_temperature(mesh):
+    rng = np.random.default_rng(0)
+    hidden, table, other_hidden, other_table = (rng.normal(size=(n, 16)).astype(np.float32) for n in (1200, 96) * 2)
+    targets = rng.integers(96, size=1200)
+    needed = rng.random(1200) < np.repeat([0.9, 0, 0.2, 1], 300)
+    temperatures = rng.uniform(0.5, 2, 1200).astype(np.float32)
+    cotangents = tuple(rng.normal(size=(3, 1200)).astype(np.float32))
+    layout = tiny.layout(**mesh)
+
+    def plain(hidden, table):
+        logprobs = jax.nn.log_softmax(hidden @ table.T / temperatures[:, None])
+        other = jax.nn.log_softmax(other_hidden @ other_table.T / temperatures[:, None])
+        entropy = -(jnp.exp(logprobs) * logprobs).sum(1)
+        kl = (jnp.exp(logprobs) * (logprobs - other)).sum(1)
+        return needed * logprobs[np.arange(1200), targets], needed * entropy, needed * kl
+
+    def tiled(hidden, table):
+        kl = exact_kl((hidden, table), (jnp.array(other_hidden), jnp.array(other_table)), needed, temperatures, layout)
+        return *target_logprobs(hidden, table, targets, needed, temperatures, layout), kl
+
+    def results(head):
+        out, pull = jax.vjp(head, hidden, table)
+        return out, pull(cotangents)
+
+    tiny.assert_close(jax.jit(lambda: results(tiled))(), jax.jit(lambda: results(plain))(), 1e-5)
 
 
 def test_the_backward_pass_holds_far_less_than_tokens_by_vocabulary():

@@ -33,6 +33,12 @@ def spread(sequence, values):
     return np.pad(values, (len(sequence.prompt) - 1, LENGTH + 1 - len(sequence.prompt) - len(values)))
 
 
+def temperatures_of(sequence, default):
+    """A column with the temperature of each position."""
+    own = np.zeros(LENGTH) if sequence.temperatures is None else spread(sequence, sequence.temperatures)
+    return np.where(own > 0, own, default).astype(np.float32)[:, None]
+
+
 def distribution(params, ids, temperature, family="qwen3"):
     logits = np.asarray(passes(family)[0](params, ids)) @ params["lm_head.weight"].T / temperature
     return logits - np.log(np.exp(logits).sum(1, keepdims=True))
@@ -80,12 +86,13 @@ class Trainer:
         return updates
 
     def _read(self, attempt):
-        config, weights, temperature, parts = self.config, self.weights, self.config.rollout.temperature, []
+        config, weights, parts = self.config, self.weights, []
         for sequence in attempt.trajectory.sequences:
             s = SimpleNamespace(ids=ids_of(sequence), mask=spread(sequence, sequence.loss_mask))
-            s.old = picked(distribution(weights["policy"], s.ids, temperature), s.ids)
-            s.reference = distribution(weights["reference"], s.ids, temperature)
-            s.teacher = distribution(weights["teacher"], s.ids, temperature, "llama")
+            s.temperature = temperatures_of(sequence, config.rollout.temperature)
+            s.old = picked(distribution(weights["policy"], s.ids, s.temperature), s.ids)
+            s.reference = distribution(weights["reference"], s.ids, s.temperature)
+            s.teacher = distribution(weights["teacher"], s.ids, s.temperature, "llama")
             s.values = values_of(weights["critic"], s.ids)
             s.penalty = np.zeros(LENGTH)
             if config.kl.placement == "reward":
@@ -140,7 +147,7 @@ class Trainer:
 
     def _sequence_loss(self, hidden, table, s, shares):
         config, algorithm, s = self.config, self.config.algorithm, SimpleNamespace(**s)
-        whole = jax.nn.log_softmax(hidden @ table.T / config.rollout.temperature)
+        whole = jax.nn.log_softmax(hidden @ table.T / s.temperature)
         logprobs, entropy = picked(whole, s.ids), -(jnp.exp(whole) * whole).sum(1)
         advantages, exact_teacher = s.advantages, config.distill.estimator == "exact"
         if config.distill.teacher and not exact_teacher:

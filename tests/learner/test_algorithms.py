@@ -69,7 +69,7 @@ def adam(rate):
     return OptimizerConfig(learning_rate=rate, b1=0.5, eps=0.1, clip_norm=None)
 
 
-def scored_groups(config, policy):
+def scored_groups(config, policy, own_temperatures):
     """Very unequal lengths, tool output, and a sampler that disagrees with the trainer."""
     rng, groups = np.random.default_rng(0), []
 
@@ -79,8 +79,11 @@ def scored_groups(config, policy):
         mask[length // 3 : length // 2] = False
         response = rng.integers(tiny.VOCAB, size=length, dtype=np.int32)
         made = Sequence(prompt, response, zeros, mask, zeros, "length" if rng.random() < 0.2 else "stop")
+        if own_temperatures and rng.random() < 0.7:
+            made = dataclasses.replace(made, temperatures=rng.choice([0, 0.5, 1.5], length).astype(np.float32))
         ids = plain.ids_of(made)
-        true = plain.picked(plain.distribution(policy, ids, config.rollout.temperature), ids)[len(prompt) - 1 :]
+        temperatures = plain.temperatures_of(made, config.rollout.temperature)
+        true = plain.picked(plain.distribution(policy, ids, temperatures), ids)[len(prompt) - 1 :]
         return dataclasses.replace(made, logprobs=true[:length] + rng.normal(rng.normal(0, 0.3), 0.3, length))
 
     for draw, length in enumerate([20, 1, 9, 24]):
@@ -94,7 +97,7 @@ def scored_groups(config, policy):
 
 
 class Both:
-    def __init__(self, sequences=1, objective=None, **sections):
+    def __init__(self, sequences=1, objective=None, own_temperatures=False, **sections):
         rollout = RolloutConfig(samples_per_prompt=3, max_new_tokens=NEW_TOKENS, temperature=0.7)
         if sequences > 1:
             rollout.episode, rollout.max_sequences = "mine.py:episode", sequences
@@ -110,7 +113,7 @@ class Both:
         critic = Critic(alone.arch, alone.layout, alone.lora, "full")
         models = {"policy": alone, "reference": alone, "teacher": tiny.model("llama"), "critic": critic}
         weights = jax.device_get({role: tiny.params(each, SEEDS.get(role, 0)) for role, each in models.items()})
-        self.groups = scored_groups(config, weights["policy"])
+        self.groups = scored_groups(config, weights["policy"], own_temperatures)
         self.plain = plain.Trainer(config, sequences * NEW_TOKENS, weights, objective)
 
     def step(self, number=1, train_policy=True):
@@ -183,6 +186,17 @@ def test_a_users_objective_with_exact_divergences_and_a_token_mask(teacher, obje
     ).step()
     in_part(logged, "mismatch/masked")
     assert logged["objective/doubled"] == pytest.approx(2 * logged["entropy"]) and logged["kl"] < 2.49
+
+
+@pytest.mark.parametrize(("kl", "distill"), [("k3", "exact"), ("exact", "sampled")])
+def test_every_model_scores_a_token_at_the_temperature_that_sampled_it(teacher, kl, distill):
+    Both(
+        2,
+        own_temperatures=True,
+        algorithm=AlgorithmConfig(mini_batches=2, entropy_coef=0.1),
+        kl=KLConfig(0.1, kl, clamp=5.0),
+        distill=DistillConfig(teacher, 0.3, distill),
+    ).step()
 
 
 def test_responses_with_no_advantage_skip_the_model_and_change_nothing():
