@@ -9,10 +9,14 @@ from benchmarks import machine
 from benchmarks.harness import Bench
 from benchmarks.table import Line, ratio, spread
 
-MFU, SPEED, BANDWIDTH = 0.45, 1.3, 0.6
+MFU, SPEED, BANDWIDTH = 0.45, 1.3, 0.7
 TRAIN = Line("GPU train step, Qwen2.5-1.5B, packed 8k, bfloat16", "needs a GPU", target=f"{MFU:.0%} MFU")
 BASELINE = Line("GPU train step, against transformers", "needs a GPU", target=f"{SPEED}x")
-DECODE = Line("GPU decoding, prefill included", "needs a GPU", target=f"{BANDWIDTH:.0%} of the memory's bandwidth")
+DECODE = Line(
+    "GPU decoding of 256 sequences, prefill included",
+    "needs a GPU",
+    target=f"{BANDWIDTH:.0%} of the memory's bandwidth",
+)
 
 
 def row(bench: Bench) -> Iterator[Line]:

@@ -7,7 +7,7 @@ import asyncio
 import json
 import tempfile
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -20,12 +20,12 @@ from jaxrl.learner.batches import make_batches
 from jaxrl.models.source import architecture_of, small_files
 from jaxrl.planning import shapes
 from jaxrl.rewards.scoring import Scorer
+from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.collection import Rounds
 from jaxrl.rollout.draws import Draws
 from jaxrl.rollout.groups import GroupRunner
-from jaxrl.rollout.turns import Chat
 from jaxrl.runs.run_folder import RunFolder
-from jaxrl.samplers.types import Sampler, Sampling, Sequence, T
+from jaxrl.samplers.types import Sampler, Sampling, Sequence
 from jaxrl.telemetry import summaries
 from jaxrl.telemetry.utilization import mfu
 
@@ -60,9 +60,6 @@ class Replay(Sampler):
 
     async def publish(self, version: int) -> None:
         return
-
-    def start(self, episode: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
-        return episode
 
     async def generate(self, prompt: np.ndarray, sampling: Sampling, key: tuple[int, ...]) -> Sequence:
         return self._responses[key[2]][key[3]]

@@ -72,7 +72,6 @@ def qwen3_8b() -> Config:
             samples_per_prompt=16,
             max_new_tokens=7168,
             stop_tokens=("<|im_end|>",),
-            slots=256,
             shard_weights=True,
         ),
         algorithm=dapo(),
@@ -100,7 +99,7 @@ def qwen3_30b_a3b() -> Config:
     config = qwen3_8b()
     config.model.path = "Qwen/Qwen3-30B-A3B-Base"
     config.mesh.expert, config.algorithm.routing_replay = 4, True
-    config.rollout.slots, config.rollout.shard_weights = 1024, False
+    config.rollout.shard_weights = False
     return config
 
 

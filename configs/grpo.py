@@ -97,7 +97,7 @@ def qwen(size: str, data: DataConfig) -> Config:
         seed=42,
         model=ModelConfig(path=f"Qwen/Qwen2.5-{size}-Instruct", dtype="bfloat16", lora_rank=64, lora_alpha=32.0),
         data=data,
-        rollout=RolloutConfig(prompts_per_step=128, samples_per_prompt=5, max_new_tokens=1024, slots=256),
+        rollout=RolloutConfig(prompts_per_step=128, samples_per_prompt=5, max_new_tokens=1024),
         algorithm=AlgorithmConfig(clip_low=0.2, clip_high=0.2, dual_clip=3.0, reduction="token_mean"),
         kl=KLConfig(coef=0.001, estimator="k3", clamp=10.0),
         optimizer=OptimizerConfig(learning_rate=3e-6, weight_decay=0.01),

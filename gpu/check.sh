@@ -20,7 +20,7 @@ if [ "${1:-tests}" = tests ]; then
   "$python" -c 'import xdist' 2>/dev/null && parallel=(-n 6)
   XLA_PYTHON_CLIENT_PREALLOCATE=false timeout 270 "$python" -m pytest -q "${parallel[@]}" -m "not hub" \
     tests/kernels tests/models/test_parity.py tests/learner/test_step.py \
-    tests/samplers/embedded/test_choice.py tests/samplers/embedded/test_sampler.py || status=1
+    tests/samplers/embedded tests/rollout/test_waiting.py || status=1
 fi
 if [ "${1:-speed}" = speed ]; then
   timeout 560 "$python" -m benchmarks h100 --verbose --environment="trl=${TORCH_PYTHON:-$python}" "${@:2}" || status=1

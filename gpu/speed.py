@@ -6,8 +6,6 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -15,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.config import Config, MemoryConfig, ModelConfig, RolloutConfig
+from jaxrl.hosts.remote import Remote
 from jaxrl.kernels.grouped import grouped_matmul
 from jaxrl.learner.learner import Learner, describe_state
 from jaxrl.learner.optimizer import TrainState
@@ -23,8 +22,9 @@ from jaxrl.models import weights
 from jaxrl.models.architecture import read_architecture
 from jaxrl.models.transformer import Params, Transformer
 from jaxrl.planning import shapes
+from jaxrl.planning.sampler_size import sampler_spec
 from jaxrl.rollout.types import Trajectory
-from jaxrl.samplers.embedded.decoder import Decoder
+from jaxrl.samplers.embedded.engine import Engine
 from jaxrl.samplers.embedded.sampler import EmbeddedSampler
 from jaxrl.samplers.types import Sampling, Sequence
 from jaxrl.telemetry.chips import chip_of
@@ -40,6 +40,7 @@ QWEN = {
     "tie_word_embeddings": True,
 }
 TINY = {"vocab_size": 256, "hidden_size": 192, "intermediate_size": 64, "num_hidden_layers": 1}
+GROUP = 8  # responses to a prompt
 SHRINK = 64  # how much shorter `--tiny` makes every length
 
 Figures = dict[str, Any]
@@ -86,25 +87,19 @@ def training(
 
 
 def decoding(model: Transformer, config: Config, params: Params, prompt: int, new_tokens: int, repeats: int) -> Figures:
-    spec = shapes.decoder_spec(config, model, prompt, stop_tokens=())
-    decoder = Decoder(model, spec)
-    worker = SimpleNamespace(decoder=decoder, publish=lambda: decoder.take(params))
+    spec = sampler_spec(config, model, prompt + new_tokens, stop_tokens=())
+    sampler = EmbeddedSampler(Remote.local(Engine(model, spec, lambda: params, str)), spec)
     prompts = np.random.default_rng(0).integers(model.arch.vocab, size=(spec.slots, prompt))
 
-    async def call(method: str, *arguments: Any) -> Any:
-        return attrgetter(method)(worker)(*arguments)
-
     async def sample() -> None:
-        sampler = EmbeddedSampler(call, spec)
         await sampler.publish(0)
-        await asyncio.gather(
-            *(sampler.start(sampler.generate(prompts[i // 8], Sampling(new_tokens), (i,))) for i in range(spec.slots))
-        )
+        requests = [sampler.generate(prompts[i // GROUP], Sampling(new_tokens), (i, 0)) for i in range(spec.slots)]
+        await asyncio.gather(*requests)
 
     times, tokens, arch = seconds(lambda: asyncio.run(sample()), repeats), spec.slots * new_tokens, model.arch
-    # For each new token, all slots together read the weights once, and each reads its own keys and values so far.
+    # For each new token, all slots read the weights once, each group its prompt, and each slot its response so far.
     in_weights = new_tokens * sum(math.prod(weight.shape) for weight in model.weights.values())
-    in_cache = tokens * (prompt + (new_tokens - 1) / 2) * 2 * arch.layers * arch.kv_heads * arch.head_dim
+    in_cache = tokens * (prompt / GROUP + (new_tokens - 1) / 2) * 2 * arch.layers * arch.kv_heads * arch.head_dim
     read, taken = (in_weights + in_cache) * model.layout.dtype.itemsize, np.median(times)
     needed = f"{read / taken / 1e9:,.0f} GB/s of needed reads"
     print(f"decode: {tokens / taken:,.0f} tokens/s in {spec.slots} slots, prefill included; {needed}")

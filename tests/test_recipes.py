@@ -17,6 +17,7 @@ from jaxrl.learner.packing import PackingSpec
 from jaxrl.models.architecture import read_architecture
 from jaxrl.models.source import architecture_of
 from jaxrl.planning import shapes, tracing
+from jaxrl.planning.sampler_size import sampler_spec
 from jaxrl.rewards.scoring import Scorer
 from jaxrl.rewards.types import Response
 from jaxrl.rollout.limits import limits
@@ -123,7 +124,7 @@ def test_the_step_traces(name, shared_data, tiny_folder):
     config.mesh.expert = min(config.mesh.expert, 8 // config.mesh.context)
     model = shapes.build_model(config, arch, jax.devices()[:8])
     longest = config.data.max_prompt_tokens
-    shapes.decoder_spec(config, model, longest, (0,))
+    sampler_spec(config, model, shapes.sampling_limits(config, model.arch, longest).sequence, (0,))
     state, metrics = tracing.trace_train_step(model, config, shapes.packing_spec(config, model, longest)).out_info
     terms = {"kl": config.kl.coef, "critic/loss": config.critic.enabled, "distill/kl": config.distill.teacher}
     assert {term for term in terms if term in metrics} == {term for term, wanted in terms.items() if wanted}

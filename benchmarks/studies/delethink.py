@@ -14,16 +14,14 @@ import resource
 import subprocess
 import sys
 import time
-from operator import attrgetter
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl.config import AlgorithmConfig, Config, DelethinkConfig, RolloutConfig
 from jaxrl.data.types import Problem
+from jaxrl.hosts.remote import Remote
 from jaxrl.learner.learner import Learner, describe_state
 from jaxrl.learner.optimizer import TrainState
 from jaxrl.learner.packing import pack
@@ -31,11 +29,13 @@ from jaxrl.models import weights
 from jaxrl.models.architecture import read_architecture
 from jaxrl.models.transformer import Params, Transformer
 from jaxrl.planning import shapes
+from jaxrl.planning.sampler_size import sampler_spec
+from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.episodes import load_episode
 from jaxrl.rollout.limits import limits
-from jaxrl.rollout.turns import Chat, Turns
+from jaxrl.rollout.turns import Turns
 from jaxrl.rollout.types import Trajectory
-from jaxrl.samplers.embedded.decoder import Decoder
+from jaxrl.samplers.embedded.engine import Engine
 from jaxrl.samplers.embedded.sampler import EmbeddedSampler
 from jaxrl.samplers.types import Sampling
 
@@ -79,33 +79,23 @@ def forget_peak() -> None:
 
 
 async def sample(model: Transformer, config: Config, params: Params) -> tuple[list[Trajectory], dict[str, float]]:
-    spec = shapes.decoder_spec(config, model, PROMPT, stop_tokens=())
-    decoder, episode = Decoder(model, spec), load_episode(config, limits(config, PROMPT))
-    worker = SimpleNamespace(decoder=decoder, publish=lambda: decoder.take(params))
-    problem, spent = Problem(0, np.arange(PROMPT, dtype=np.int32), "", {}), dict[str, float]()
-
-    async def call(method: str, *arguments: Any) -> Any:
-        started, result = time.perf_counter(), attrgetter(method)(worker)(*arguments)
-        jax.block_until_ready(jax.live_arrays())
-        spent[method] = spent.get(method, 0) + time.perf_counter() - started
-        return result
-
-    sampler = EmbeddedSampler(call, spec)
+    run_limits = limits(config, PROMPT)
+    spec = sampler_spec(config, model, run_limits.sequence, stop_tokens=())
+    episode = load_episode(config, run_limits)
+    problem = Problem(0, np.arange(PROMPT, dtype=np.int32), "", {})
+    sampler = EmbeddedSampler(Remote.local(Engine(model, spec, lambda: params, str)), spec)
     await sampler.publish(0)
-    await sampler.start(sampler.generate(problem.tokens, Sampling(2), (0,)))  # compiles
     forget_peak()
-    spent.clear()
     times: list[float] = []
     while sum(times) < LEAST_SECONDS:
         sampling, started = Sampling(config.rollout.max_new_tokens), time.perf_counter()
         turns = [Turns(sampler, sampling, (len(times), i), Chat(None, None)) for i in range(spec.slots)]
-        made = await asyncio.gather(*(sampler.start(episode(each, problem)) for each in turns))
+        made = await asyncio.gather(*(episode(each, problem) for each in turns))
         times.append(time.perf_counter() - started)
     return made, {
         "tokens": made[0].length,
         "peak MiB": peak_mib(),
         "us/token": 1e6 * float(np.median(times)) / sum(trace.length for trace in made),
-        "% prefill": 100 * (spent.get("decoder.prefill", 0) + spent["decoder.admit"]) / sum(times),
     }
 
 

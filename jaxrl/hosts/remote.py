@@ -61,6 +61,15 @@ class Remote(Generic[Target]):
         """Gives every host the same arguments, and returns host 0's result."""
         return await self._broadcast(Command(self._path, method, args, kwargs))
 
+    async def gather(
+        self,
+        method: Callable[Concatenate[Target, Parameters], Result],
+        *args: Parameters.args,
+        **kwargs: Parameters.kwargs,
+    ) -> list[Result]:
+        """Gives every host the same arguments, and returns every host's result."""
+        return await self._scatter([Command(self._path, method, args, kwargs)] * self.host_count)
+
     async def scatter(
         self, method: Callable[[Target, Argument], Result], arguments: Sequence[Argument]
     ) -> list[Result]:

@@ -20,7 +20,15 @@ _HEADROOM = 1.25
 Experts = Callable[[jax.Array, jax.Array], jax.Array]
 
 
-def mix_experts(x: jax.Array, routes: jax.Array, gates: jax.Array, experts: Experts, local_experts: int) -> jax.Array:
+def mix_experts(
+    x: jax.Array,
+    routes: jax.Array,
+    gates: jax.Array,
+    experts: Experts,
+    local_experts: int,
+    *,
+    differentiable: bool = True,
+) -> jax.Array:
     """sum_k gates[t, k] * expert[routes[t, k]](x[t]). Runs inside `shard_map`."""
     peers, (tokens, top_k) = lax.axis_size("expert"), routes.shape
     choices = routes.reshape(-1)
@@ -52,6 +60,12 @@ def mix_experts(x: jax.Array, routes: jax.Array, gates: jax.Array, experts: Expe
     @jax.checkpoint
     def overflow(turn: jax.Array) -> jax.Array:
         return lax.cond(turn * capacity < longest_queue, exchange, lambda _: jnp.zeros(x.shape, jnp.float32), turn)
+
+    if not differentiable:
+        # A decoding pass has few tokens and many peers, so the turns that it might need far outnumber those it does.
+        needed = (longest_queue + capacity - 1) // capacity
+        nothing = jnp.zeros(x.shape, jnp.float32)
+        return lax.fori_loop(0, needed, lambda turn, total: total + exchange(turn), nothing).astype(x.dtype)
 
     turns = jnp.arange(math.ceil(len(choices) / capacity))
     total = lax.scan(lambda total, turn: (total + overflow(turn), None), jnp.zeros(x.shape, jnp.float32), turns)[0]

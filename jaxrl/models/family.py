@@ -6,19 +6,18 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from jaxrl.kernels.paged.types import CacheArray, CacheSize, LayerCache, PagedBatch
 from jaxrl.models.layers import Lora, Weight
-from jaxrl.parallel.sharding import Axes, Layout
 
 # From a bound block, the residual, the layer's number and the routes to replay,
-# to the new residual, what the layer keeps for the sampler and the routes.
+# to the new residual, the layer's new cache, if it has one, and the routes.
 RunLayer = Callable[[Any, jax.Array, Any, Any], tuple[jax.Array, Any, Any]]
 
 
 class Family(Protocol):
     attention_kernel: str
     shares_prompts: bool
-    cache_axes: Axes  # of every array in the sampler's cache
-    staged_axes: Axes  # of every array that a prefill keeps
+    page_multiple: int = 1  # what the sampler's page size must be a multiple of
 
     def ends(self) -> Any:
         """The module for what comes before and after the layers, with descriptions for weights."""
@@ -35,14 +34,11 @@ class Family(Protocol):
     def keys_seen(self, positions: np.ndarray) -> float:
         """The keys that tokens at these positions attend to in all, in an average layer."""
 
-    def packed(self, tokens: jax.Array, positions: jax.Array, visible_until: jax.Array, keep: bool) -> RunLayer:
+    def packed(self, tokens: jax.Array, positions: jax.Array, visible_until: jax.Array) -> RunLayer:
         """Over packed rows. The layer's number is traced."""
 
-    def cached(self, tokens: jax.Array, positions: jax.Array, cache: list[Any], layout: Layout) -> RunLayer:
-        """Over one token for each slot. A layer keeps its new cache."""
+    def describe_cache(self, size: CacheSize) -> list[dict[str, CacheArray]]:
+        """The arrays that each layer keeps for the sampler."""
 
-    def empty_cache(self, slots: int, length: int) -> list[Any]:
-        """One for each layer."""
-
-    def admit(self, layer: int, cache: Any, staged: Any, sources: jax.Array) -> Any:
-        """One layer's cache, with prompts from its part of a prefill. See `Decoder.admit`."""
+    def cached(self, batch: PagedBatch, cache: list[LayerCache]) -> RunLayer:
+        """Over new tokens of cached sequences. A layer returns its new cache."""

@@ -49,7 +49,8 @@ class Experts(nnx.Module):
                 gated, lifted = (grouped_matmul(rows, matrix, sizes, layout) for matrix in (gate, up))
                 return grouped_matmul(swiglu(gated, lifted, self.limit), down, sizes, layout)
 
-            return lax.psum(mix_experts(x, routes, gates, experts, len(gate)), "tensor")
+            mixed = mix_experts(x, routes, gates, experts, len(gate), differentiable=not layout.decoding)
+            return lax.psum(mixed, "tensor")
 
         tokens = spec("tokens", None)
         run = layout.per_device(local, (tokens, tokens, tokens, *(spec(*gathered(m.axes)) for m in matrices)), tokens)

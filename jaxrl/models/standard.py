@@ -4,18 +4,17 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
 
 from jaxrl.kernels.attention import KERNELS, packed_attention
-from jaxrl.kernels.cache import CACHE_AXES, LayerCache, cache_length, cached_attention
+from jaxrl.kernels.paged.attention import describe_pages, paged_attention
+from jaxrl.kernels.paged.types import CacheArray, CacheSize, LayerCache, PagedBatch
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.family import Family, RunLayer
 from jaxrl.models.layers import MLP, Attend, Attention, Lora, Matrix, RMSNorm, Rotation, Weight, rotation
 from jaxrl.models.moe import MixtureOfExperts
-from jaxrl.parallel.sharding import Layout, row_order, spec
+from jaxrl.parallel.sharding import Layout, row_order
 
 
 class Block(nnx.Module):
@@ -60,8 +59,6 @@ class Ends(nnx.Module):
 
 
 class Standard(Family):
-    cache_axes, staged_axes = CACHE_AXES, ("layers", "tokens", "heads", None)
-
     def __init__(self, arch: Architecture, layout: Layout) -> None:
         self.arch, self.layout = arch, layout
         self.attention_kernel, self.shares_prompts, _ = KERNELS[layout.platform]
@@ -81,31 +78,20 @@ class Standard(Family):
     def keys_seen(self, positions: np.ndarray) -> float:
         return float((positions + 1).sum(dtype=np.int64))
 
-    def packed(self, tokens: jax.Array, positions: jax.Array, visible_until: jax.Array, keep: bool) -> RunLayer:
+    def packed(self, tokens: jax.Array, positions: jax.Array, visible_until: jax.Array) -> RunLayer:
         by = rotation(self.arch, positions)
 
         def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, Any]:
-            return packed_attention(q, k, v, visible_until, self.layout), (k, v) if keep else None
+            return packed_attention(q, k, v, visible_until, self.layout), None
 
         return lambda block, x, _, routes: block(x, by, attend, routes, self.layout)
 
-    def cached(self, tokens: jax.Array, positions: jax.Array, cache: list[Any], layout: Layout) -> RunLayer:
-        by, attend = rotation(self.arch, positions), partial(cached_attention, positions=positions, layout=layout)
+    def describe_cache(self, size: CacheSize) -> list[dict[str, CacheArray]]:
+        return [describe_pages(size, self.arch.kv_heads, self.arch.head_dim, self.layout)] * self.arch.layers
+
+    def cached(self, batch: PagedBatch, cache: list[LayerCache]) -> RunLayer:
+        by = rotation(self.arch, batch.positions)
+        attend = partial(paged_attention, batch=batch, layout=self.layout)
         # The compiler inlines it. Jitting only saves tracing every layer.
-        run = jax.jit(lambda block, x, own, routes: block(x, by, partial(attend, cache=own), routes, layout))
+        run = jax.jit(lambda block, x, own, routes: block(x, by, partial(attend, cache=own), routes, self.layout))
         return lambda block, x, layer, routes: run(block, x, cache[layer], routes)
-
-    def empty_cache(self, slots: int, length: int) -> list[LayerCache]:
-        arch, layout = self.arch, self.layout
-        empty = jnp.zeros((slots, arch.kv_heads, cache_length(length, layout), arch.head_dim), layout.stack_dtype)
-        return [(empty, empty)] * arch.layers
-
-    def admit(self, layer: int, cache: LayerCache, staged: LayerCache, sources: jax.Array) -> LayerCache:
-        def local(old: jax.Array, staged: jax.Array, sources: jax.Array) -> jax.Array:
-            new = staged[jnp.maximum(sources, 0)[:, None], jnp.arange(old.shape[1])[:, None]].astype(old.dtype)
-            new = jnp.where(sources[:, None, :, None] >= 0, new, old[:, :, : sources.shape[1]])
-            return lax.dynamic_update_slice(old, new, (0, 0, 0, 0))
-
-        stored = spec(*CACHE_AXES)
-        copy = self.layout.per_device(local, (stored, spec(None, "heads"), spec("tokens")), stored)
-        return copy(cache[0], staged[0], sources), copy(cache[1], staged[1], sources)

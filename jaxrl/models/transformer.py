@@ -1,5 +1,6 @@
 """The decoder, and its passes as pure functions of a flat dict of weights."""
 
+import copy
 import dataclasses
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl.kernels.head import precision_of, target_logprobs
 from jaxrl.kernels.matmul import project
+from jaxrl.kernels.paged.types import LayerCache, PagedBatch
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.deepseek.family import DeepseekV4
 from jaxrl.models.family import Family
@@ -54,6 +56,13 @@ class Rows(NamedTuple):
         return Rows(places % vocab, np.zeros(shape, np.int32), places)
 
 
+class UnstackedParams(NamedTuple):
+    """Weights with one array for each layer, in place of the stacks."""
+
+    ends: Params
+    layers: list[Params]
+
+
 class _Tapped(NamedTuple):
     """A weight whose gradient goes to `tap`, an array of another type."""
 
@@ -86,6 +95,12 @@ class Transformer:
             w = self.family.describe(name, w)
             stack = len(w.layers) or arch.layers
             self.weights[name] = dataclasses.replace(w, shape=(stack, *w.shape), axes=("layers", *w.axes))
+
+    def on(self, layout: Layout) -> "Transformer":
+        """The same model on another mesh. Describing its weights again would be slow."""
+        moved = copy.copy(self)
+        moved.layout = layout
+        return moved
 
     @property
     def family(self) -> Family:
@@ -129,7 +144,7 @@ class Transformer:
     def hidden(self, params: Params, rows: Rows) -> tuple[jax.Array, jax.Array | None]:
         """The head's input, in the type that the head computes in, and the routes."""
         ends = self._bind_ends(params)
-        x, _, routes = self._scan(ends, params, rows, keep_kv=False)
+        x, routes = self._scan(ends, params, rows)
         return ends.finish(x, self.layout), routes
 
     def head(self, params: Params) -> jax.Array:
@@ -139,51 +154,57 @@ class Transformer:
     def logits(self, params: Params, rows: Rows) -> jax.Array:
         """All logits. For comparing with other implementations; training never builds them."""
         ends = self._bind_ends(params)
-        return self._logits(ends, self._scan(ends, params, rows, keep_kv=False)[0], self.layout)
+        return self._logits(ends, self._scan(ends, params, rows)[0])
 
-    def prefill(self, params: Params, rows: Rows) -> tuple[Any, jax.Array | None]:
-        """What the sampler's cache starts from, such as keys and values, stacked by layer; and the routes."""
-        return self._scan(self._bind_ends(params), params, rows, keep_kv=True)[1:]
+    def extend(
+        self, params: UnstackedParams, cache: list[LayerCache], batch: PagedBatch
+    ) -> tuple[jax.Array, list[LayerCache], jax.Array | None]:
+        """Runs new tokens of cached sequences. Returns their logits, the new cache and the routes.
 
-    def decode(
-        self, params: Params, cache: list[Any], tokens: jax.Array, positions: jax.Array
-    ) -> tuple[jax.Array, list[Any], jax.Array | None]:
-        """One token for each slot. Layers are unrolled, so `params` may hold a list in place of each stack."""
-        layout = dataclasses.replace(self.layout, decoding=True)
-        ends, run = self._bind_ends(params), self.family.cached(tokens, positions, cache, layout)
-        x, new_cache, all_routes = ends.embed(tokens, layout), [], []
-        for i in range(len(cache)):
-            own = {name: stack[self._places(name)[i]] for name, stack in _layer_params(params).items()}
-            x, new, routes = run(_bind(self._block, own), x, i, None)
-            new_cache.append(new)
+        The layers are unrolled: slicing a stack would copy every weight for every token.
+        """
+        ends = self._bind_ends(params.ends)
+        run = self.family.cached(batch, cache)
+        x = ends.embed(batch.tokens, self.layout)
+        # A layer is bound to every kind of weight, even those that only other layers have and use.
+        of_any_layer = {name: weight for layer in params.layers for name, weight in layer.items()}
+        new_cache = []
+        all_routes = []
+        for number, own in enumerate(params.layers):
+            block = _bind(self._block, _layer_params(of_any_layer | own))
+            x, layer_cache, routes = run(block, x, number, None)
+            new_cache.append(layer_cache)
             all_routes.append(routes)
-        return self._logits(ends, x, layout), new_cache, jnp.stack(all_routes) if self.arch.experts else None
+        return self._logits(ends, x), new_cache, jnp.stack(all_routes) if self.arch.experts else None
 
-    def _scan(self, ends: Ends, params: Params, rows: Rows, *, keep_kv: bool) -> tuple[jax.Array, Any, Any]:
-        run, stacks = (
-            self.family.packed(rows.tokens, rows.positions, rows.visible_until, keep_kv),
-            _layer_params(params),
-        )
+    def places_in_stacks(self, layer: int) -> dict[str, int]:
+        """The weights that a layer has, each with the layer's place in its stack."""
+        stacks = {name: w.layers or range(self.arch.layers) for name, w in self.weights.items() if "layers" in w.axes}
+        return {name: layers.index(layer) for name, layers in stacks.items() if layer in layers}
+
+    def _scan(self, ends: Ends, params: Params, rows: Rows) -> tuple[jax.Array, jax.Array | None]:
+        run = self.family.packed(rows.tokens, rows.positions, rows.visible_until)
+        stacks = _layer_params(params)
         # A stack that only some layers have is too short to scan over, so each layer looks up its place in it.
         short = {name: stacks.pop(name) for name in list(stacks) if self.weights[f"layers.{name}"].layers}
         places = {name: np.asarray(self._places(name), np.int32) for name in short}
 
         def layer(x: jax.Array, inputs: tuple[Params, Params, jax.Array, Any]) -> tuple[jax.Array, Any]:
             params, places, number, replayed = inputs
-            params = params | {name: _row(short[name], place) for name, place in places.items()}
+            params = params | {name: layer_of(short[name], place) for name, place in places.items()}
             read = partial(_read_tapped, self.layout.platform)
             params = {name: read(*w) if isinstance(w, _Tapped) else w for name, w in params.items()}
             x = checkpoint_name(x, "input").astype(first.dtype)
-            x, kept, routes = run(_bind(self._block, _on_device(params)), x, number, replayed)
-            return x.astype(carried), (kept, routes)
+            x, _, routes = run(_bind(self._block, _on_device(params)), x, number, replayed)
+            return x.astype(carried), routes
 
         first = ends.embed(rows.tokens, self.layout)
         carried = jnp.promote_types(first.dtype, self.layout.stack_dtype)
         replayed = None if rows.routes is None else rows.routes.swapaxes(0, 1)
         layer = jax.checkpoint(layer, policy=_REMAT[self.remat], prevent_cse=False)
         inputs = (stacks, places, jnp.arange(self.arch.layers), replayed)
-        x, (kept, routes) = lax.scan(layer, first.astype(carried), inputs)
-        return x.astype(first.dtype), kept, routes
+        x, routes = lax.scan(layer, first.astype(carried), inputs)
+        return x.astype(first.dtype), routes
 
     def _places(self, name: str) -> list[int]:
         """Each layer's place in a stack. A layer without that weight gets the first, and never uses it."""
@@ -193,7 +214,8 @@ class Transformer:
     def _bind_ends(self, params: Params) -> Ends:
         return _bind(self._ends, _on_device({n: w for n, w in params.items() if not n.startswith("layers.")}))
 
-    def _logits(self, ends: Ends, x: jax.Array, layout: Layout) -> jax.Array:
+    def _logits(self, ends: Ends, x: jax.Array) -> jax.Array:
+        layout = self.layout
         hidden = ends.finish(x, layout)
         logits = project(hidden, ends.head().astype(hidden.dtype), layout, jnp.float32, precision_of(hidden.dtype))
         return layout.constrain(logits, "tokens", None)
@@ -212,7 +234,7 @@ def _layer_params(params: Params) -> Params:
     return {name.removeprefix("layers."): w for name, w in params.items() if name.startswith("layers.")}
 
 
-def _row(stack: Any, place: jax.Array) -> Any:
+def layer_of(stack: Any, place: jax.Array) -> Any:
     return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, place, 0, False, allow_negative_indices=False), stack)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 Axes = Sequence[str | None]
+# A batch is made of NumPy arrays on the host, and of JAX arrays once it is on the devices.
+ArrayT = TypeVar("ArrayT", np.ndarray, jax.Array)
 
 RULES: dict[str, tuple[str, ...]] = {
     # Activations are [tokens, ...]: rows laid end to end, each split over the context axis.
     "tokens": ("replica", "data", "expert", "context"),
+    # The sampler's cache: each data shard has pages and states of its own.
+    "pages": ("replica", "data", "expert", "context"),
+    "states": ("replica", "data", "expert", "context"),
     "copies": ("replica",),
     "embed": ("data", "expert", "context"),
     "expert_embed": ("data", "context"),
@@ -53,7 +58,7 @@ class Layout:
     dtype: Any = jnp.float32
     platform: str = "cpu"  # picks the kernels
     interpret: bool = False  # runs a TPU or GPU kernel on the CPU, to test it
-    decoding: bool = False  # few tokens: weights stay where they are, and the compiler moves activations
+    decoding: bool = False  # the sampler's: weights are not stored split, so they are never gathered
 
     def mesh_axes(self, axis: str) -> tuple[str, ...]:
         """Leaves out axes of size 1: a collective over one moves nothing, yet costs a copy."""

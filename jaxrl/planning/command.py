@@ -80,7 +80,7 @@ def _settle(search: Search, ranked: list[Candidate]) -> tuple[Candidate, list[Ca
         tried.append((checked, ranked))
         if checked.estimate.peak <= limit:
             break
-        ranked = search.ranked(limit * ranked[0].estimate.peak / checked.estimate.peak)
+        ranked = search.ranked(limit * ranked[0].estimate.least_peak / checked.estimate.least_peak)
     return min(tried, key=lambda attempt: attempt[0].estimate.peak)
 
 

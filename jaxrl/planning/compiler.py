@@ -19,11 +19,12 @@ from typing import Any, NoReturn
 import jax
 
 from jaxrl.config import Config
-from jaxrl.learner.learner import describe_frozen, describe_state
 from jaxrl.models.architecture import Architecture
 from jaxrl.planning import shapes, tracing
+from jaxrl.planning.estimate import room_for_sampler
 from jaxrl.planning.hardware import Hardware
-from jaxrl.samplers.embedded.decoder import Decoder
+from jaxrl.planning.sampler_size import sampler_spec
+from jaxrl.samplers.embedded.devices import Devices
 from jaxrl.telemetry.chips import GIB
 
 _DEVICE_TOTAL = re.compile(r"Memory Space: default.*\nTotal bytes: (\d+) ")
@@ -67,8 +68,9 @@ def _lower(config: Config, arch: Architecture, hardware: Hardware, prompt: int, 
         devices = tracing.tpu_devices(f"{hardware.chip}:{topology}", hardware.slices)[: hardware.devices]
     model = shapes.build_model(config, arch, devices)
     if phase == "rollout":
-        params = describe_state(model, config).params | describe_frozen(model, config)
-        return Decoder(model, shapes.decoder_spec(config, model, prompt, (0,))).lower(params)["decode"]
+        longest = shapes.sampling_limits(config, arch, prompt).sequence
+        spec = sampler_spec(config, model, longest, (0,), room_for_sampler(config, model, hardware.capacity))
+        return Devices(model, spec).trace_decode(spec.slots).lower()
     return tracing.trace_train_step(model, config, shapes.packing_spec(config, model, prompt)).lower()
 
 

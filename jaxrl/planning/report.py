@@ -48,7 +48,8 @@ def describe(search: Search, best: Candidate, unchecked: str | None) -> dict[str
         },
         "offloaded_gib": _gib(found.offloaded),
         "longest_prompt": search.prompt,
-        "slots": best.slots,
+        "slots": best.sampler_shards * best.sampler.slots if best.sampler else 0,
+        "cache_tokens": best.sampler_shards * best.sampler.pages * best.sampler.page_size if best.sampler else 0,
         "environment": environment,
         "colocated": best.config.rollout.engine == "sglang" and best.config.sglang.colocate,
         "jax": jax.__version__,
@@ -68,6 +69,8 @@ def as_text(answer: dict[str, Any]) -> str:
         *_table(answer["phases"]),
         "",
     ]
+    if answer["slots"]:
+        lines.append(f"The sampler has {answer['slots']:,} slots, and pages for {answer['cache_tokens']:,} tokens.")
     if answer["offloaded_gib"]:
         lines.append(f"Host memory holds {answer['offloaded_gib']:.2f} GiB more for each chip.")
     if answer["colocated"]:

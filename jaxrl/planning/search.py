@@ -1,6 +1,5 @@
 """Tries the settings that change a run's memory and speed, but not what it learns, and ranks them."""
 
-import copy
 import dataclasses
 import itertools
 import math
@@ -22,11 +21,15 @@ from jaxrl.models.transformer import Transformer
 from jaxrl.parallel.mesh import AXES
 from jaxrl.parallel.sharding import round_up
 from jaxrl.planning import shapes
-from jaxrl.planning.estimate import Estimate, estimate
+from jaxrl.planning.estimate import Estimate, estimate, room_for_sampler
 from jaxrl.planning.hardware import GPUS_PER_NODE, Hardware
+from jaxrl.planning.sampler_size import sampler_spec
 from jaxrl.planning.speed import update_seconds
+from jaxrl.samplers.embedded.spec import SamplerSpec
+from jaxrl.samplers.embedded.weights import sampling_layout
 
 _WORTH_A_CHANGE = 1.15  # the ranking is too rough to overrule the user for less
+_ENOUGH_CACHE = 1 / 8  # of what the slots would take at the longest length
 _MOST_TOKENS, _MOST_CONTEXT = 16384, 64
 
 
@@ -35,9 +38,16 @@ class Candidate:
     config: Config
     mesh: dict[str, int]
     tokens_per_device: int
-    slots: int  # 0 with no embedded sampler
+    sampler: SamplerSpec | None  # the embedded one
+    sampler_shards: int
     estimate: Estimate
     seconds: float
+
+    @property
+    def has_small_cache(self) -> bool:
+        """Whether the cache will keep many slots idle, even though most responses end far before the limit."""
+        sampler = self.sampler
+        return sampler is not None and sampler.pages < _ENOUGH_CACHE * sampler.slots * sampler.columns
 
 
 class _Laid(NamedTuple):
@@ -69,18 +79,19 @@ class Search:
         head_start = math.inf if self.hardware.platform == "cpu" else _WORTH_A_CHANGE
 
         def rank(candidate: Candidate) -> tuple[float, ...]:
-            if candidate.estimate.peak > limit:
-                return math.inf, candidate.estimate.peak
+            if candidate.estimate.least_peak > limit:
+                return math.inf, candidate.estimate.least_peak
             # Sampling takes longer than training, so what the sampler gives up counts first.
             sharded = candidate.config.rollout.shard_weights > self.config.rollout.shard_weights
-            fewer = candidate.config.rollout.slots != self.config.rollout.slots
             seconds = candidate.seconds / (head_start if candidate is given else 1)
-            return fewer, -candidate.slots * fewer, sharded, seconds, candidate.estimate.peak
+            return candidate.has_small_cache, sharded, seconds, candidate.estimate.least_peak
 
         return sorted(found, key=rank)
 
     def first_fit(self, limit: float) -> Candidate | None:
-        return next((candidate for candidate in self._candidates(limit) if candidate.estimate.peak <= limit), None)
+        return next(
+            (candidate for candidate in self._candidates(limit) if candidate.estimate.least_peak <= limit), None
+        )
 
     def flags(self, candidate: Candidate) -> list[str]:
         pairs = zip(settings(self.config), settings(candidate.config), strict=True)
@@ -125,40 +136,40 @@ class Search:
                 while left:
                     candidate = self._candidate(changed(base, "memory", tokens_per_device=budget, remat=left[0]), laid)
                     yield candidate
-                    if candidate.estimate.peak <= limit:
+                    if candidate.estimate.least_peak <= limit:
                         break
                     left.pop(0)
             if "none" in left:
                 return
 
     def _fit_sampler(self, config: Config, laid: _Laid, limit: float) -> Config:
-        """Shards the sampler's weights, and then halves its slots, for as long as it is too large."""
+        """Lets a cache that is too large size itself, and shards the sampler's weights if that leaves too little."""
+        if config.rollout.engine != "embedded":
+            return config
+        if config.rollout.cache_gib and self._candidate(config, laid).estimate.total("rollout") > limit:
+            config = changed(config, "rollout", cache_gib=0.0)
+        candidate = self._candidate(config, laid)
+        is_short = candidate.has_small_cache or candidate.estimate.total("rollout") > limit
         layout = laid.model.layout
-        shards = layout.shards("tokens")
-        while config.rollout.engine == "embedded":
-            candidate = self._candidate(config, laid)
-            if candidate.estimate.total("rollout") <= limit:
-                break
-            if not config.rollout.shard_weights and layout.shards("embed") > 1:
-                config = changed(config, "rollout", shard_weights=True)
-            elif candidate.slots > shards:
-                config = changed(config, "rollout", slots=candidate.slots // shards // 2 * shards)
-            else:
-                break
+        if is_short and sampling_layout(layout, self.arch, shard_weights=True).mesh.shape != layout.mesh.shape:
+            return changed(config, "rollout", shard_weights=True)
         return config
 
     def _candidate(self, config: Config, laid: _Laid) -> Candidate:
         model, packing = laid
         if budget := config.memory.tokens_per_device:
             packing = dataclasses.replace(packing, row_length=budget * model.layout.context)
-        embedded = config.rollout.engine == "embedded"
-        decoder = shapes.decoder_spec(config, model, self.prompt, ()) if embedded else None
+        sampler = None
+        if config.rollout.engine == "embedded":
+            longest = shapes.sampling_limits(config, self.arch, self.prompt).sequence
+            sampler = sampler_spec(config, model, longest, (), room_for_sampler(config, model, self.hardware.capacity))
         return Candidate(
             config,
             dict(model.layout.mesh.shape),
             packing.row_length // model.layout.context,
-            decoder.slots if decoder else 0,
-            estimate(config, model, self._companions, packing, decoder),
+            sampler,
+            sampling_layout(model.layout, self.arch, config.rollout.shard_weights).shards("tokens"),
+            estimate(config, model, self._companions, packing, sampler),
             update_seconds(config, model, packing, self.hardware),
         )
 
@@ -174,8 +185,7 @@ class Search:
         for name, (axis, size) in self._dimensions:
             if size % layout.shards(axis):
                 raise UserError(f"The mesh does not divide the model's {name} ({size}).")
-        model = copy.copy(self._model)  # its weights are the same on any mesh, and slow to describe
-        model.layout = layout
+        model = self._model.on(layout)
         return _Laid(model, shapes.packing_spec(config, model, self.prompt))
 
 

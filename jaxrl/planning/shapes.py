@@ -19,12 +19,9 @@ from jaxrl.models.transformer import Transformer
 from jaxrl.parallel.mesh import build_mesh
 from jaxrl.parallel.sharding import Layout, round_up
 from jaxrl.rollout.limits import Limits, limits
-from jaxrl.samplers.embedded.decoder import DecoderSpec
 
 # Below these, a device's matmuls are too small to be efficient.
 _LEAST_TOKENS = {"cpu": 256, "gpu": 4096, "tpu": 4096}
-_LEAST_PREFILL = {"cpu": 128, "gpu": 2048, "tpu": 1024}
-_MOST_SLOTS = 64
 
 
 def build_model(config: Config, arch: Architecture, devices: Any = None) -> Transformer:
@@ -95,26 +92,6 @@ def sampling_limits(config: Config, arch: Architecture, longest_prompt: int) -> 
             f"{arch.max_positions} positions. Lower max_new_tokens or data.max_prompt_tokens."
         )
     return found
-
-
-def decoder_spec(config: Config, model: Transformer, longest_prompt: int, stop_tokens: tuple[int, ...]) -> DecoderSpec:
-    layout, rollout = model.layout, config.rollout
-    longest_prompt, longest_sequence, _, _ = sampling_limits(config, model.arch, longest_prompt)
-    shards = layout.shards("tokens")
-    slots = rollout.slots or min(rollout.prompts_per_step * rollout.samples_per_prompt, _MOST_SLOTS * shards)
-    return DecoderSpec(
-        slots=round_up(slots, shards),
-        longest_prompt=longest_prompt,
-        longest_sequence=longest_sequence,
-        prefill_row=_row_length(max(longest_prompt - 1, _LEAST_PREFILL[layout.platform]), layout),
-        rows=layout.rows,
-        context=layout.context,
-        vocab=model.arch.vocab,
-        stop_tokens=stop_tokens,
-        share_prefixes=config.memory.share_prompts and model.shares_prompts,
-        record_routes=config.algorithm.routing_replay,
-        shard_weights=rollout.shard_weights,
-    )
 
 
 def _alignment(layout: Layout) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxrl.config import Config
 from jaxrl.learner.packing import PackingSpec
 from jaxrl.models.transformer import Transformer
-from jaxrl.planning.estimate import Footprint
+from jaxrl.planning.footprint import Footprint
 from jaxrl.planning.hardware import GPUS_PER_NODE, Hardware
 from jaxrl.telemetry.chips import CHIPS
 from jaxrl.telemetry.utilization import head_flops, layer_flops

@@ -1,5 +1,6 @@
 """Episodes: async functions from a sampler and a problem to a trajectory."""
 
+import dataclasses
 import inspect
 from functools import partial
 from typing import Any
@@ -67,7 +68,14 @@ async def _users(name: str, function: Any, limits: Limits, sampler: Turns, probl
         result = Trajectory(tuple(result) if isinstance(result, list | tuple) else (result,))
     if fault := _fault(result, limits):
         raise Stopped(f"Error: the episode {name} {fault}.")
-    return result
+    return dataclasses.replace(result, sequences=tuple(map(_without_greedy_tokens, result.sequences)))
+
+
+def _without_greedy_tokens(sequence: Sequence) -> Sequence:
+    """Tokens taken at temperature 0 are no sample of the policy, so they leave the loss."""
+    if sequence.temperatures is None:
+        return sequence
+    return dataclasses.replace(sequence, loss_mask=sequence.loss_mask & (sequence.temperatures > 0))
 
 
 def _fault(trajectory: Trajectory, limits: Limits) -> str | None:
@@ -79,7 +87,8 @@ def _fault(trajectory: Trajectory, limits: Limits) -> str | None:
     for sequence in made:
         if not len(sequence.prompt) or not len(sequence.response):
             return "made a sequence with an empty prompt or response"
-        for field in ("response", "logprobs", "loss_mask", "versions"):
+        optional = () if sequence.temperatures is None else ("temperatures",)
+        for field in ("response", "logprobs", "loss_mask", "versions", *optional):
             value = getattr(sequence, field)
             if not isinstance(value, np.ndarray) or value.shape != (len(sequence.response),):
                 return f"made a sequence whose `{field}` is not a NumPy array with one entry for each response token"

@@ -4,20 +4,29 @@ import asyncio
 import sys
 from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 from jaxrl.data.text import text_of
 from jaxrl.data.types import Problem
 from jaxrl.rewards.scoring import RewardFailed, Scorer
 from jaxrl.rewards.types import Response
+from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.episodes import single_turn
-from jaxrl.rollout.turns import Chat, Turns
+from jaxrl.rollout.turns import Turns
 from jaxrl.rollout.types import Attempt, Episode, Group, Trajectory
 from jaxrl.samplers.types import EpisodeFailed, Sampler, Sampling
+
+T = TypeVar("T")
+
+
+class EpisodeTimedOut(EpisodeFailed):
+    pass
 
 
 @dataclass(frozen=True)
 class GroupRunner:
+    """Runs `samples` episodes for each problem, and scores them."""
+
     sampler: Sampler
     scorer: Scorer
     chat: Chat
@@ -25,41 +34,55 @@ class GroupRunner:
     samples: int
     episode: Episode = single_turn
     concurrency: int = sys.maxsize  # the reward's
+    timeout: float = 0  # seconds for an episode; 0 for no limit
 
     async def run(self, draws: Iterable[tuple[int, Problem]], key: tuple[int, ...]) -> list[Group]:
         """Each response is scored as it finishes, while the others are still being sampled."""
-        draws, slots = list(draws), asyncio.Semaphore(self.concurrency)
+        draws = list(draws)
+        scoring = asyncio.Semaphore(self.concurrency)
         results = await _all(
-            self._finish(problem, self._start(problem, (*key, draw, i)), slots)
+            self._attempt(problem, (*key, draw, sample), scoring)
             for draw, problem in draws
-            for i in range(self.samples)
+            for sample in range(self.samples)
         )
         groups = []
         for i, (draw, problem) in enumerate(draws):
             own = results[i * self.samples : (i + 1) * self.samples]
             attempts = tuple(result for result in own if isinstance(result, Attempt))
-            groups.append(Group(draw, problem, attempts, tuple(result for result in own if isinstance(result, str))))
+            failures = tuple(str(result) for result in own if isinstance(result, EpisodeFailed))
+            timeouts = sum(isinstance(result, EpisodeTimedOut) for result in own)
+            groups.append(Group(draw, problem, attempts, failures, timeouts))
         return groups
 
-    def _start(self, problem: Problem, key: tuple[int, ...]) -> Awaitable[Trajectory]:
-        return self.sampler.start(self.episode(Turns(self.sampler, self.sampling, key, self.chat), problem))
-
-    async def _finish(
-        self, problem: Problem, episode: Awaitable[Trajectory], slots: asyncio.Semaphore
-    ) -> Attempt | str:
-        """An episode that fails gives only the reason."""
+    async def _attempt(
+        self, problem: Problem, key: tuple[int, ...], scoring: asyncio.Semaphore
+    ) -> Attempt | EpisodeFailed:
         try:
-            trajectory = await episode
+            trajectory = await self._run_episode(problem, key)
         except EpisodeFailed as error:
-            return str(error)
+            return error.with_traceback(None)  # which would keep the episode's sequences alive
         # A list of ids takes ten times the memory of an array, so a response gets one only when its turn has come.
-        async with slots:
+        async with scoring:
             return await self._score(problem, trajectory)
+
+    async def _run_episode(self, problem: Problem, key: tuple[int, ...]) -> Trajectory:
+        episode = self.episode(Turns(self.sampler, self.sampling, key, self.chat), problem)
+        if not self.timeout:
+            return await episode
+        # Not `asyncio.wait_for`, which would wait for ever on an episode that ignores being cancelled.
+        task = asyncio.create_task(episode)
+        try:
+            finished, _ = await asyncio.wait([task], timeout=self.timeout)
+        finally:
+            task.cancel()
+        if not finished:
+            raise EpisodeTimedOut(f"the episode did not end in {self.timeout:g} s (rollout.episode_timeout)")
+        return task.result()
 
     async def _score(self, problem: Problem, trajectory: Trajectory) -> Attempt:
         last = trajectory.sequences[-1]
         tokens = last.response if trajectory.shown is None else trajectory.shown
-        text = text_of(self.chat.tokenizer, tokens[:-1] if last.finish_reason == "stop" else tokens)
+        text = text_of(self.chat.tokenizer, tokens[:-1] if last.ends_with_stop_token else tokens)
         response = Response(text, tokens.tolist(), last.finish_reason, problem.answer, problem.row)
         try:
             score = await self.scorer.score(response)
@@ -68,9 +91,9 @@ class GroupRunner:
         return Attempt(trajectory, text, score)
 
 
-async def _all(jobs: Iterable[Any]) -> list[Any]:
+async def _all(jobs: Iterable[Awaitable[T]]) -> list[T]:
     """Like `gather`, but the first error ends the other jobs."""
-    tasks = list(map(asyncio.ensure_future, jobs))
+    tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         return await asyncio.gather(*tasks)
     finally:

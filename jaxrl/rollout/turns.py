@@ -1,101 +1,138 @@
 """The sampler as one episode sees it. docs/episodes.md describes it for users."""
 
+import asyncio
 import dataclasses
 import itertools
-from collections.abc import Sequence as Many
-from typing import Any
+import math
+from collections.abc import Iterable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxrl.data.text import text_of
-from jaxrl.errors import UserError
+from jaxrl.rollout.chat import Chat
 from jaxrl.samplers.types import Sampler, Sampling, Sequence
 
-_SAID, _REPLIED = "\0said\0", "\0replied\0"
+Stop = str | Iterable[str] | None
 
 
 class Turns:
-    """Numbers the episode's requests, so that each has its own random numbers."""
+    """Samples an episode's turns. It numbers the requests, so that each has its own random numbers.
 
-    def __init__(self, sampler: Sampler, sampling: Sampling, key: tuple[int, ...], chat: "Chat") -> None:
-        self.tokenizer, self.max_new_tokens = chat.tokenizer, sampling.max_new_tokens
-        self._sampler, self._sampling, self._key, self._chat = sampler, sampling, key, chat
+    Each request may have its own `max_new_tokens`, within the run's; its own `temperature`; and strings that `stop` it.
+    """
+
+    def __init__(self, sampler: Sampler, sampling: Sampling, key: tuple[int, ...], chat: Chat) -> None:
+        self.tokenizer = chat.tokenizer
+        self.max_new_tokens = sampling.max_new_tokens
+        self._sampler = sampler
+        self._sampling = sampling
+        self._key = key
+        self._chat = chat
         self._turns = itertools.count()
 
-    async def generate(self, prompt: Many[int] | np.ndarray, max_new_tokens: int | None = None) -> Sequence:
-        """Continues `prompt`, by at most the run's `max_new_tokens`."""
-        prompt = np.asarray(prompt, np.int32)
-        most = self.max_new_tokens if max_new_tokens is None else min(max_new_tokens, self.max_new_tokens)
-        if prompt.ndim != 1 or not len(prompt) or most < 1:
+    async def generate(
+        self,
+        prompt: ArrayLike,
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float | None = None,
+        stop: Stop = None,
+    ) -> Sequence:
+        """Starts a new sequence that continues `prompt`."""
+        tokens = np.asarray(prompt, np.int32)
+        sampling = self._own_sampling(max_new_tokens, temperature, stop)
+        if tokens.ndim != 1 or not len(tokens) or sampling.max_new_tokens < 1:
             raise ValueError("generate() needs a flat list of token ids, and room for at least one more")
-        sampling = dataclasses.replace(self._sampling, max_new_tokens=most)
-        return await self._sampler.generate(prompt, sampling, (*self._key, next(self._turns)))
+        sequence = await self._sampler.generate(tokens, sampling, (*self._key, next(self._turns)))
+        if sampling.temperature == self._sampling.temperature:
+            return sequence
+        temperatures = np.full(len(sequence.response), sampling.temperature, np.float32)
+        return dataclasses.replace(sequence, temperatures=temperatures)
 
-    async def extend(self, sequence: Sequence, tokens: Many[int] | np.ndarray) -> Sequence:
+    async def extend(
+        self,
+        sequence: Sequence,
+        tokens: ArrayLike,
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float | None = None,
+        stop: Stop = None,
+    ) -> Sequence:
         """Appends `tokens` outside the loss and samples on. With no room left, `sequence` comes back as cut off."""
         given = np.asarray(tokens, np.int32)
         room = self.max_new_tokens - len(sequence.response) - len(given)
         if room < 1:
-            return dataclasses.replace(sequence, finish_reason="length")
-        more = await self.generate(np.concatenate([sequence.prompt, sequence.response, given]), room)
+            await asyncio.sleep(0)  # or an episode that keeps trying would block all others, and its own time-out
+            return dataclasses.replace(sequence, finish_reason="length", stop_string=None, budget_spent=True)
+        most = room if max_new_tokens is None else min(room, max_new_tokens)
+        context = np.concatenate([sequence.prompt, sequence.response, given])
+        return self._joined(sequence, given, await self.generate(context, most, temperature=temperature, stop=stop))
 
-        def joined(name: str, filler: Any) -> np.ndarray:
-            before, after = getattr(sequence, name), getattr(more, name)
-            return np.concatenate(
-                [before, np.broadcast_to(filler, len(given)), after], dtype=before.dtype, casting="unsafe"
-            )
-
-        routes = None
-        if sequence.routes is not None and more.routes is not None:
-            routes = np.concatenate([sequence.routes, more.routes[len(sequence.routes) :]])
-        return Sequence(
-            sequence.prompt,
-            joined("response", given),
-            joined("logprobs", 0),
-            joined("loss_mask", False),
-            joined("versions", more.versions[0]),
-            more.finish_reason,
-            routes,
-        )
-
-    async def reply(self, sequence: Sequence, text: str) -> Sequence:
+    async def reply(
+        self,
+        sequence: Sequence,
+        text: str,
+        max_new_tokens: int | None = None,
+        *,
+        temperature: float | None = None,
+        stop: Stop = None,
+    ) -> Sequence:
         """`extend` with `text` as the user's next message."""
-        stop_token = int(sequence.response[-1]) if sequence.finish_reason == "stop" else None
-        return await self.extend(sequence, self._chat.reply_tokens(text, after=stop_token))
+        stop_token = int(sequence.response[-1]) if sequence.ends_with_stop_token else None
+        tokens = self._chat.reply_tokens(text, after=stop_token)
+        return await self.extend(sequence, tokens, max_new_tokens, temperature=temperature, stop=stop)
+
+    def tokens_left(self, sequence: Sequence) -> int:
+        """What remains of the sequence's budget, for given and sampled tokens together. 0 once it is spent."""
+        return 0 if sequence.budget_spent else max(0, self.max_new_tokens - len(sequence.response))
 
     def last_turn(self, sequence: Sequence) -> str:
         """The text that the model wrote since it was last given any, without its stop token."""
         given = np.flatnonzero(~sequence.loss_mask)
         tokens = sequence.response[given[-1] + 1 if len(given) else 0 :]
-        return text_of(self.tokenizer, tokens[:-1] if sequence.finish_reason == "stop" else tokens)
+        return text_of(self.tokenizer, tokens[:-1] if sequence.ends_with_stop_token else tokens)
 
+    def _own_sampling(self, max_new_tokens: int | None, temperature: float | None, stop: Stop) -> Sampling:
+        strings = (stop,) if isinstance(stop, str) else tuple(stop or ())
+        if not all(isinstance(string, str) and string for string in strings):
+            raise ValueError(f"stop takes a string or a list of strings, none of them empty; got {stop!r}")
+        if temperature is not None and not 0 <= temperature < math.inf:
+            raise ValueError(f"temperature must be 0 or more; got {temperature!r}")
+        most = self.max_new_tokens if max_new_tokens is None else min(max_new_tokens, self.max_new_tokens)
+        return dataclasses.replace(
+            self._sampling,
+            max_new_tokens=int(most),
+            temperature=self._sampling.temperature if temperature is None else float(temperature),
+            stop=strings,
+        )
 
-@dataclasses.dataclass
-class Chat:
-    """The tokens between two of the model's turns. Earlier turns are not rendered again, which could drop parts."""
+    def _joined(self, before: Sequence, given: np.ndarray, after: Sequence) -> Sequence:
+        """One sequence of `before`, the `given` tokens, and the turn that was sampled after them."""
 
-    tokenizer: Any
-    render: Any  # from messages and a place to text, as for a prompt
-    _frame: tuple[str, str] | None = None
+        def join(first: np.ndarray, filler: ArrayLike, last: np.ndarray) -> np.ndarray:
+            parts = [first, np.broadcast_to(filler, len(given)), last]
+            return np.concatenate(parts, dtype=first.dtype, casting="unsafe")
 
-    def reply_tokens(self, text: str, after: int | None) -> list[int]:
-        """`after` is the stop token that the model wrote, which the template is not to repeat."""
-        before, behind = self.frame()
-        ended = "" if after is None else self.tokenizer.decode([after])
-        encode = self.tokenizer.encode
-        return [
-            *encode(before.removeprefix(ended), add_special_tokens=False),
-            # A tool's output that spells a special token stays text.
-            *encode(text, add_special_tokens=False, split_special_tokens=True),
-            *encode(behind, add_special_tokens=False),
-        ]
+        routes = None
+        if before.routes is not None and after.routes is not None:
+            routes = np.concatenate([before.routes, after.routes[len(before.routes) :]])
+        temperatures = None
+        if before.temperatures is not None or after.temperatures is not None:
+            temperatures = join(self._temperatures(before), self._sampling.temperature, self._temperatures(after))
+        return Sequence(
+            prompt=before.prompt,
+            response=join(before.response, given, after.response),
+            logprobs=join(before.logprobs, 0, after.logprobs),
+            loss_mask=join(before.loss_mask, False, after.loss_mask),
+            versions=join(before.versions, after.versions[0], after.versions),
+            finish_reason=after.finish_reason,
+            routes=routes,
+            temperatures=temperatures,
+            stop_string=after.stop_string,
+        )
 
-    def frame(self) -> tuple[str, str]:
-        if self._frame is None:
-            turns = (("user", "?"), ("assistant", _SAID), ("user", _REPLIED))
-            text = self.render([{"role": role, "content": content} for role, content in turns], "a second turn")
-            before, found, behind = text.partition(_SAID)[2].partition(_REPLIED)
-            if not found:
-                raise UserError("The chat template cannot show a second turn. Give one that can in data.chat_template.")
-            self._frame = before, behind
-        return self._frame
+    def _temperatures(self, sequence: Sequence) -> np.ndarray:
+        if sequence.temperatures is not None:
+            return sequence.temperatures
+        return np.full(len(sequence.response), self._sampling.temperature, np.float32)

@@ -48,6 +48,7 @@ class Group:
     problem: Problem
     attempts: tuple[Attempt, ...]
     failures: tuple[str, ...] = ()  # why each of its other episodes gave no trajectory
+    timeouts: int = 0  # how many of those ran past `rollout.episode_timeout`
 
     @property
     def scores(self) -> list[Score]:

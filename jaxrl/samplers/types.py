@@ -1,12 +1,9 @@
 """What a sampler takes and gives."""
 
-from collections.abc import Awaitable, Coroutine
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
-
-T = TypeVar("T")
 
 
 class EpisodeFailed(Exception):
@@ -19,6 +16,7 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    stop: tuple[str, ...] = ()  # the token that completes one of these is the response's last
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,13 @@ class Sequence:
     finish_reason: str  # "stop" or "length"
     routes: np.ndarray | None = None  # [prompt + response - 1, layers, top_k]
     temperatures: np.ndarray | None = None  # of each response token, if any differs from the run's
+    stop_string: str | None = None  # the one that ended the response, if any did
+    budget_spent: bool = False  # its episode asked for another turn, and there was no room
+
+    @property
+    def ends_with_stop_token(self) -> bool:
+        """Such a token is not part of the text. A stop string is."""
+        return self.finish_reason == "stop" and self.stop_string is None
 
 
 class Sampler(Protocol):
@@ -42,9 +47,6 @@ class Sampler(Protocol):
     async def generate(self, prompt: np.ndarray, sampling: Sampling, key: tuple[int, ...]) -> Sequence:
         """Continues `prompt`. `key` is (seed, step, draw, sample, turn): it names the request and its group."""
 
-    def start(self, episode: Coroutine[Any, Any, T]) -> Awaitable[T]:
-        """Runs an episode that will call `generate`."""
-
     async def ready(self, version: int) -> None:
         """Returns once later requests are sure to be served by a published `version`, or a newer one."""
         return
@@ -53,5 +55,5 @@ class Sampler(Protocol):
         """Frees the memory that it shares with the trainer, until the next `publish`."""
         return
 
-    def take_metrics(self) -> dict[str, Any]:
+    def take_metrics(self) -> dict[str, float | None]:
         return {}

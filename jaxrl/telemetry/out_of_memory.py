@@ -34,7 +34,8 @@ def _remedies(phase: str, config: Config) -> list[str]:
     embedded, frozen = rollout.engine == "embedded", config.kl.coef or config.distill.teacher or config.model.lora_rank
     longest = "eval.max_new_tokens" if phase == "validation" else "rollout.max_new_tokens"
     sampling = {
-        f"lower rollout.slots (now {rollout.slots or 'automatic'}), which sizes the KV cache": embedded,
+        f"lower rollout.cache_gib (now {rollout.cache_gib or 'automatic'}), the size of the KV cache": embedded,
+        f"lower rollout.slots (now {rollout.slots or 'automatic'}), each of which holds logits": embedded,
         "set rollout.shard_weights=true": embedded and not rollout.shard_weights,
         f"lower {longest} or data.max_prompt_tokens": embedded,
         "lower --mem-fraction-static in sglang.args": config.sglang.colocate,

@@ -22,6 +22,7 @@ def response_metrics(groups: Sequence[Group]) -> dict[str, Any]:
         "reward/accuracy": _mean(score.correct for score in scores),
         "reward/errors": len(attempts) - len(scores),
         "response/episode_errors": sum(len(group.failures) for group in groups),
+        "response/episode_timeouts": sum(group.timeouts for group in groups),
         **{f"reward/parts/{name}": _mean(s.parts[name] for s in scores if name in s.parts) for name in parts},
         "response/length": fmean(lengths),
         "response/max_length": max(lengths),

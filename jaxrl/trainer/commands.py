@@ -14,6 +14,7 @@ from jaxrl.hosts.commands import Hosts, join
 from jaxrl.hosts.process import configure_process
 from jaxrl.planning import shapes
 from jaxrl.planning.estimate import warn_if_too_large
+from jaxrl.rollout.tool_threads import ToolThreads
 from jaxrl.runs import checkpoints, resume
 from jaxrl.runs.run_folder import RunFolder, json_lines
 from jaxrl.samplers.fleet.launch import Launch
@@ -42,6 +43,7 @@ def _launch(config: Config, lead: Callable[..., Coroutine[Any, Any, None]]) -> N
     """Host 0 runs `lead`; the others follow its commands."""
 
     async def run(hosts: Hosts[Worker]) -> None:
+        asyncio.get_running_loop().set_default_executor(ToolThreads())
         async with AsyncExitStack() as cleanup:
             await lead(base, hosts, launch, cleanup)
 
@@ -75,13 +77,13 @@ async def _train(base: BaseModel, hosts: Hosts[Worker], launch: Launch | None, c
         log.info("Starting from the weights of %s.", start)
     setup.announce()
     engine = await start_engine(setup, hosts.worker, launch, cleanup)
-    warn_if_too_large(config, setup.model, packing, engine.decoder)
+    warn_if_too_large(config, setup.model, packing, engine.embedded)
 
     display = cleanup.enter_context(Display(config))
     wandb_id = display.start_wandb(setup.description["settings"], (folder.description or {}).get("wandb_id"))
     folder.describe(setup.description | {"wandb_id": wandb_id}, setup.source.folder)
     log.info("Loading the weights. The first evaluation and the first step also compile, which can take minutes.")
-    await hosts.worker.call(Worker.load_for_training, engine.decoder, packing.capacity, start, progress.step > 0)
+    await hosts.worker.call(Worker.load_for_training, engine.embedded, packing.capacity, start, progress.step > 0)
     # With no checkpoint, even the first evaluation may have had other settings.
     logged = folder.roll_back(progress.step or -1)
     collector = engine.collector(setup.runner(engine.sampler), setup.problems, progress.draws, config)
@@ -120,7 +122,7 @@ async def _evaluate(
     engine = await start_engine(setup, hosts.worker, launch, cleanup)
     evaluator = setup.evaluator(engine.sampler)
     assert evaluator
-    await hosts.worker.call(Worker.load_for_sampling, engine.decoder, start)
+    await hosts.worker.call(Worker.load_for_sampling, engine.embedded, start)
     await engine.sampler.publish(step)
     metrics, records = await evaluator.run(step)
     print(json.dumps({"step": step, **metrics}))

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,14 +14,17 @@ import jax
 from etils import epath
 
 from jaxrl.config import Config
+from jaxrl.data.text import text_of
 from jaxrl.errors import UserError
 from jaxrl.hosts.remote import Remote
 from jaxrl.planning import shapes
+from jaxrl.planning.estimate import device_capacity, room_for_sampler
+from jaxrl.planning.sampler_size import sampler_spec
 from jaxrl.rollout.collection import Collector, Rounds
 from jaxrl.rollout.pipeline import Pipeline
 from jaxrl.runs import checkpoints
-from jaxrl.samplers.embedded.decoder import DecoderSpec
 from jaxrl.samplers.embedded.sampler import EmbeddedSampler
+from jaxrl.samplers.embedded.spec import SamplerSpec
 from jaxrl.samplers.fleet.checks import Needs
 from jaxrl.samplers.fleet.client import Fleet
 from jaxrl.samplers.fleet.launch import Launch, starts_servers, visible_gpus
@@ -40,7 +44,7 @@ log = logging.getLogger("jaxrl")
 class Engine(NamedTuple):
     sampler: Sampler
     collector: Callable[..., Collector]
-    decoder: DecoderSpec | None  # the embedded sampler's
+    embedded: SamplerSpec | None
 
 
 def share_gpus(config: Config) -> Launch | None:
@@ -58,10 +62,9 @@ def share_gpus(config: Config) -> Launch | None:
 async def start_engine(setup: Setup, worker: Remote[Worker], launch: Launch | None, cleanup: AsyncExitStack) -> Engine:
     config, arch = setup.config, setup.model.arch
     if config.rollout.engine == "embedded":
-        spec = shapes.decoder_spec(config, setup.model, setup.longest_prompt, setup.stop_tokens)
-        return Engine(
-            EmbeddedSampler(lambda *command: worker.call(Worker.command_decoder, *command), spec), Rounds, spec
-        )
+        room = room_for_sampler(config, setup.model, device_capacity())
+        spec = sampler_spec(config, setup.model, setup.limits.sequence, setup.stop_tokens, room)
+        return Engine(EmbeddedSampler(worker.part(Worker.embedded_engine), spec), Rounds, spec)
 
     run_dir, training = checkpoints.absolute(config.run_dir), setup.problems is not None
     store = config.weights.store or str(run_dir / "weights")
@@ -87,7 +90,9 @@ async def start_engine(setup: Setup, worker: Remote[Worker], launch: Launch | No
     async def write(url: str, version: str) -> Future[Any]:
         return await worker.call(Worker.publish_to_store, url, version)
 
-    sampler = FleetSampler(write, fleet, keeper, config.sglang, setup.stop_tokens, shapes.replayed_routes(config, arch))
+    replay = shapes.replayed_routes(config, arch)
+    decode = partial(text_of, setup.tokenizer)
+    sampler = FleetSampler(write, fleet, keeper, config.sglang, setup.stop_tokens, decode, replay)
     cleanup.push_async_callback(sampler.close)
     return Engine(sampler, Pipeline, None)
 

@@ -54,7 +54,14 @@ def _metrics(groups: Sequence[Group], n: int) -> dict[str, Any]:
     for k in sorted({2**i for i in range(n.bit_length())} | {n}):
         metrics[f"pass@{k}"] = fmean(pass_at_k(n, c, k) for c in correct)
     others = response_metrics(groups)
-    for name in ("reward/mean", "reward/errors", "response/episode_errors", "response/length", "response/truncated"):
+    for name in (
+        "reward/mean",
+        "reward/errors",
+        "response/episode_errors",
+        "response/episode_timeouts",
+        "response/length",
+        "response/truncated",
+    ):
         metrics[name.removeprefix("response/").replace("/", "_")] = others[name]
     return metrics
 

@@ -5,7 +5,7 @@ import dataclasses
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from jaxrl.errors import Stopped
 from jaxrl.hosts.commands import Hosts
@@ -16,7 +16,7 @@ from jaxrl.losses import adapt_kl_coef
 from jaxrl.rollout.collection import Collection, Collector
 from jaxrl.runs.resume import Progress
 from jaxrl.runs.run_folder import RunFolder
-from jaxrl.samplers.types import Sampler, T
+from jaxrl.samplers.types import Sampler
 from jaxrl.telemetry import summaries
 from jaxrl.telemetry.alarms import Alarms
 from jaxrl.telemetry.compiles import CompileCounter
@@ -24,6 +24,8 @@ from jaxrl.telemetry.display import Display
 from jaxrl.telemetry.utilization import mfu
 from jaxrl.trainer.setup import Setup
 from jaxrl.trainer.worker import Worker
+
+T = TypeVar("T")
 
 
 @dataclass

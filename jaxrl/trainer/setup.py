@@ -18,10 +18,10 @@ from jaxrl.learner import companions
 from jaxrl.learner.objective import check_objective
 from jaxrl.planning import shapes
 from jaxrl.rewards.scoring import Scorer
+from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.episodes import load_episode
 from jaxrl.rollout.groups import GroupRunner
 from jaxrl.rollout.limits import limits
-from jaxrl.rollout.turns import Chat
 from jaxrl.runs.resume import describe_run
 from jaxrl.samplers.types import Sampler, Sampling
 from jaxrl.trainer.base_model import BaseModel
@@ -30,7 +30,7 @@ from jaxrl.validation import doubts
 
 log = logging.getLogger("jaxrl")
 
-_SAMPLING = [field.name for field in dataclasses.fields(Sampling)]
+_SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k")
 
 
 class Setup:
@@ -49,7 +49,9 @@ class Setup:
         rollout = self.config.rollout
         sampling = Sampling(**{name: getattr(rollout, name) for name in _SAMPLING})
         samples, concurrency = rollout.samples_per_prompt, self.config.reward.concurrency
-        return GroupRunner(sampler, self._scorer, self._chat, sampling, samples, self._episode, concurrency)
+        return GroupRunner(
+            sampler, self._scorer, self._chat, sampling, samples, self._episode, concurrency, rollout.episode_timeout
+        )
 
     def evaluator(self, sampler: Sampler) -> Evaluator | None:
         config, runner = self.config.eval, self.runner(sampler)
@@ -62,7 +64,9 @@ class Setup:
         for name, (entry, problems) in self._held_out.items():
             samples = entry.samples_per_prompt or config.samples_per_prompt
             most = config.max_problems if entry.max_problems is None else entry.max_problems
-            runner = GroupRunner(sampler, self._eval_scorer, self._chat, sampling, samples, episode, runner.concurrency)
+            runner = dataclasses.replace(
+                runner, scorer=self._eval_scorer, sampling=sampling, samples=samples, episode=episode
+            )
             sets.append(Evaluation(name, runner, problems[: most or None]))
         return Evaluator(sets, self.config.seed) if sets else None
 
@@ -128,7 +132,7 @@ class Setup:
         self._chat = Chat(self.tokenizer, PromptRenderer(replies, self.tokenizer).render)
         self._episode = load_episode(config, limits(config, self.longest_prompt))
         if config.rollout.episode == "calculator":
-            self._chat.frame()
+            _ = self._chat.around_reply  # refuses a template that cannot show a second turn
 
     def _start_scorer(self, config: RewardConfig) -> Scorer:
         scorer = Scorer(config)

@@ -2,13 +2,15 @@
 
 from concurrent.futures import Future
 from contextlib import ExitStack
-from operator import attrgetter
+from functools import cached_property
 from typing import Any
 
 import jax
+import numpy as np
 from etils import epath
 
 from jaxrl.config import Config
+from jaxrl.data.text import text_of
 from jaxrl.errors import UserError
 from jaxrl.learner.companions import Companions, paths
 from jaxrl.learner.learner import Learner, describe_frozen, describe_others, describe_state
@@ -18,7 +20,8 @@ from jaxrl.models import weights
 from jaxrl.models.source import Source
 from jaxrl.models.transformer import Params, Transformer
 from jaxrl.runs import checkpoints
-from jaxrl.samplers.embedded.decoder import Decoder, DecoderSpec
+from jaxrl.samplers.embedded.engine import Engine
+from jaxrl.samplers.embedded.spec import SamplerSpec
 from jaxrl.telemetry.memory import MemoryMonitor
 from jaxrl.telemetry.out_of_memory import explain_out_of_memory
 from jaxrl.telemetry.profiles import Profiler
@@ -38,7 +41,7 @@ class Worker:
             jax.config.update("jax_default_matmul_precision", "highest")  # the default rounds the operands
 
     def load_for_training(
-        self, spec: DecoderSpec | None, capacity: int, start: epath.Path | None, resume: bool
+        self, spec: SamplerSpec | None, capacity: int, start: epath.Path | None, resume: bool
     ) -> None:
         model, config = self.model, self.config
         if not (self._run_dir / "config.json").exists():
@@ -64,7 +67,7 @@ class Worker:
         self._hold(spec, capacity, state, others)
         self.saver = checkpoints.Saver(self._run_dir, config.checkpoint)
 
-    def load_for_sampling(self, spec: DecoderSpec | None, start: epath.Path | None) -> None:
+    def load_for_sampling(self, spec: SamplerSpec | None, start: epath.Path | None) -> None:
         self._hold(spec, 0, TrainState(self._trained(start), None), {})
 
     def enter(self, step: int, phase: str) -> None:
@@ -72,12 +75,9 @@ class Worker:
         self.monitor.enter(step, phase)
         self.saver.check()
 
-    def command_decoder(self, method: str, *arguments: Any) -> Any:
-        return attrgetter(method)(self)(*arguments)
-
-    def publish(self) -> None:
-        assert self.decoder
-        self.decoder.take(self.learner.policy)
+    def embedded_engine(self) -> Engine:
+        assert self._engine, "this run samples on a fleet"
+        return self._engine
 
     def publish_to_store(self, url: str, version: str) -> Future[Any]:
         config = self.config
@@ -88,8 +88,6 @@ class Worker:
         return self._publisher.write(blocks, version)
 
     def stage(self, mini_batch: Batch) -> None:
-        if self.decoder:
-            self.decoder.release()
         self.learner.stage(mini_batch)
 
     def update(self) -> list[dict[str, Any]]:
@@ -110,10 +108,17 @@ class Worker:
     def save(self, step: int, record: dict[str, Any]) -> None:
         self.saver.save(step, checkpoints.items_of(self.learner.state), record)
 
-    def _hold(self, spec: DecoderSpec | None, capacity: int, state: TrainState, others: dict[str, Params]) -> None:
+    def _hold(self, spec: SamplerSpec | None, capacity: int, state: TrainState, others: dict[str, Params]) -> None:
         frozen = self._read(describe_frozen(self.model, self.config))
         self.learner = Learner(self.model, self.config, capacity, state, frozen, others)
-        self.decoder = Decoder(self.model, spec) if spec else None
+        self._engine = Engine(self.model, spec, lambda: self.learner.policy, self._text_of) if spec else None
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return self.source.tokenizer()
+
+    def _text_of(self, tokens: np.ndarray) -> str:
+        return text_of(self._tokenizer, tokens)
 
     def _trained(self, checkpoint: epath.Path | None) -> Params:
         described = describe_state(self.model, self.config).params

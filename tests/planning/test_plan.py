@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import jax
-import numpy as np
 import pytest
 
 from jaxrl.errors import UserError
@@ -13,12 +12,12 @@ from jaxrl.learner.companions import Companions
 from jaxrl.learner.learner import describe_frozen, describe_others, describe_state
 from jaxrl.models import weights
 from jaxrl.models.source import architecture_of
-from jaxrl.models.transformer import Rows
 from jaxrl.planning import compiler, estimate, shapes
 from jaxrl.planning.command import plan
 from jaxrl.planning.hardware import Hardware
+from jaxrl.planning.sampler_size import sampler_memory, sampler_spec
 from jaxrl.planning.search import Search
-from jaxrl.samplers.embedded.decoder import Decoder
+from jaxrl.samplers.embedded.devices import Devices
 from jaxrl.telemetry import gauges
 from tests import tiny
 
@@ -150,20 +149,32 @@ def test_what_stays_on_the_devices_is_what_the_trainer_allocates(tmp_path, setti
     path = write_config(tmp_path, "qwen3_moe")
     config = load_config("dapo", [path, *flags(settings.replace("FOLDER", str(tmp_path)))])
     model = shapes.build_model(config, architecture_of(str(tmp_path)), jax.devices()[:8])
-    spec = shapes.decoder_spec(config, model, 30, ())
+    spec = sampler_spec(config, model, 46, ())
     found = estimate.estimate(config, model, Companions.of(model, config), shapes.packing_spec(config, model, 30), spec)
     parts = {name: total / 8 for name, total in found.phases["rollout"].items()}
 
     state, frozen = describe_state(model, config), describe_frozen(model, config)
     resident = parts["weights"] + parts["optimizer"] + parts["frozen_weights"]
     assert resident == pytest.approx(size((state, frozen, describe_others(model, config))), abs=8)
-    decoder = Decoder(model, spec)
-    decoder.take(weights.zeros(state.params | frozen))
-    assert parts["sampler_weights"] == size(decoder._weights)
-    staged = jax.eval_shape(
-        model.prefill, state.params | frozen, Rows(*np.zeros((3, spec.rows * spec.prefill_row), int))
-    )
-    assert parts["kv_cache"] == size(decoder._cache) + sum(4 * x.size for x in staged[0]) / 8
+    devices = Devices(model, spec)
+    devices.load(weights.zeros(state.params | frozen))
+    assert (parts["sampler_weights"], parts["kv_cache"]) == (size(devices.weights), size(devices.cache))
+
+
+def test_the_cache_takes_its_budget_or_what_a_step_can_use_or_what_fits(tmp_path):
+    def cache_gib(*settings, room=math.inf):
+        config = load_config("dapo", [write_config(tmp_path, **EIGHT_B), *flags(" ".join(settings))])
+        model = shapes.build_model(config, architecture_of(str(tmp_path)), jax.devices()[:1])
+        parts, _ = sampler_memory(model, sampler_spec(config, model, 1024, (), room * GIB))
+        assert sum(parts.values()) <= room * GIB
+        return parts["kv_cache"] / GIB
+
+    page = 16 * 2 * 36 * 8 * 128 * 4 / GIB
+    assert cache_gib() == 32 * 65 * page
+    assert 2 - page < cache_gib("rollout.cache_gib=2") <= 2
+    assert 1 < cache_gib(room=36) < 4
+    with pytest.raises(UserError, match=r"cannot hold one sequence of 1024 tokens\. Raise it to 0\.2857"):
+        cache_gib("rollout.cache_gib=0.1")
 
 
 def test_training_warns_only_when_memory_is_short(tmp_path, monkeypatch):

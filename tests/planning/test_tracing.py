@@ -9,11 +9,12 @@ import pytest
 from jax.experimental.pallas import triton
 
 from jaxrl.flags import load_config
-from jaxrl.learner.learner import describe_frozen, describe_state
 from jaxrl.models.architecture import read_architecture
 from jaxrl.models.transformer import Transformer
 from jaxrl.planning import shapes, tracing
-from jaxrl.samplers.embedded.decoder import BURST, Decoder
+from jaxrl.planning.sampler_size import sampler_spec
+from jaxrl.samplers.embedded.devices import Devices
+from jaxrl.samplers.embedded.spec import BURST
 from tests import tiny
 
 SIZES = {"hidden_size": 256, "head_dim": 128, "moe_intermediate_size": 256, "num_hidden_layers": 6, "vocab_size": 8192}
@@ -66,21 +67,40 @@ def test_the_sampler_compiles_for_tpu():
     pytest.importorskip("libtpu", reason="needs the tpu extra")
     config = configure(mesh__expert=2, algorithm__routing_replay=True, model__lora_rank=8, memory__offload_frozen=True)
     model = shapes.build_model(config, dataclasses.replace(ARCH, layers=1), tracing.tpu_devices("v6e:2x2"))
-    params = describe_state(model, config).params | describe_frozen(model, config)
-    programs = Decoder(model, shapes.decoder_spec(config, model, 100, (0,))).compile(params)
-    assert "splash_mha_fwd" in programs["prefill"].as_text() and "gmm" in programs["decode"].as_text()
-    cache, burst = programs["decode"].out_info
-    assert burst.routes.shape == (BURST, 32, 1, 2)
-    assert programs["decode"].memory_analysis().alias_size_in_bytes >= 2 * 2 * cache[0][0].size // 4, (
-        "the cache is copied"
-    )
+    devices = Devices(model, sampler_spec(config, model, 116, (0,)))
+    prefill, decode = (traced.lower().compile() for traced in (devices.trace_prefill(), devices.trace_decode(8)))
+    assert "ragged_paged_attention" in prefill.as_text() and "gmm" in decode.as_text()
+    cache, burst = decode.out_info
+    assert burst.routes.shape == (32, BURST, 1, 2)
+    assert decode.memory_analysis().alias_size_in_bytes >= 2 * cache[0]["keys_and_values"].size // 4, "it is copied"
 
 
-@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
-def test_the_step_lowers_for_cuda_with_fused_kernels(monkeypatch):
+@pytest.fixture
+def h100(monkeypatch):
     if hasattr(triton, "get_gpu_info"):  # newer JAX asks which GPU it is lowering for
         h100 = triton.get_gpu_info_from_version(triton.GpuVersion.H100)
         monkeypatch.setattr("jax._src.gpu_info.get_gpu_info", lambda: h100)
+
+
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
+@pytest.mark.parametrize(
+    ("platform", "target", "call"), [("gpu", "cuda", "triton"), ("tpu", "tpu", "tpu_custom_call")], ids=["gpu", "tpu"]
+)
+def test_the_sampler_lowers_with_the_librarys_paged_attention(h100, monkeypatch, platform, target, call):
+    if platform == "tpu":  # Mosaic asks which chip it is lowering for
+        monkeypatch.setattr("jax._src.pallas.mosaic.tpu_info.get_device_kind", lambda: "TPU v6 lite")
+        monkeypatch.setattr("jax._src.pallas.mosaic.tpu_info.get_num_device_cores", lambda: 1)
+    config = configure(mesh__expert=2, mesh__tensor=2, algorithm__routing_replay=True, rollout__top_k=20)
+    model = shapes.build_model(config, dataclasses.replace(ARCH, layers=1))
+    model = model.on(dataclasses.replace(model.layout, platform=platform))
+    for name, traced in Devices(model, sampler_spec(config, model, 32768, (0,))).trace().items():
+        program = traced.lower(lowering_platforms=(target,)).as_text()
+        has_kernel = any(call in line and "paged_attention" in line for line in program.splitlines())
+        assert has_kernel == (name.startswith("decode") or (name, platform) == ("prefill", "tpu")), name
+
+
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
+def test_the_step_lowers_for_cuda_with_fused_kernels(h100):
     config = configure(mesh__expert=2, mesh__context=2, mesh__tensor=2)
     model = Transformer(ARCH, dataclasses.replace(shapes.build_model(config, ARCH).layout, platform="gpu"))
     program = tracing.trace_train_step(model, config, shapes.packing_spec(config, model, 100)).lower(

@@ -9,10 +9,10 @@ from jaxrl.config import DataConfig
 from jaxrl.data.prompts import PromptRenderer
 from jaxrl.data.types import Problem
 from jaxrl.rewards.types import Score
+from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.episodes import load_episode
 from jaxrl.rollout.groups import GroupRunner
 from jaxrl.rollout.limits import limits
-from jaxrl.rollout.turns import Chat
 from jaxrl.samplers.types import Sampler, Sampling, Sequence
 from tests import tiny
 
@@ -31,9 +31,6 @@ class Scripted(Sampler):
 
     def __init__(self, choose):
         self.choose, self.requests = choose, []
-
-    def start(self, episode):
-        return episode
 
     async def generate(self, prompt, sampling, key):
         self.requests.append((key, prompt.tolist(), sampling.max_new_tokens))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jaxrl.config import Config, DataConfig, RolloutConfig
 from jaxrl.errors import Stopped, UserError
 from jaxrl.rollout.calculator import calculate
-from jaxrl.rollout.turns import Chat
+from jaxrl.rollout.chat import Chat
 from tests.rollout import scripted
 
 EPISODES = """
@@ -33,6 +33,14 @@ async def fails(sampler, problem):
 async def edited(sampler, problem, copies=1, **fields):
     fields = {name: np.array(value) for name, value in fields.items()}
     return [replace(await sampler.generate(problem.tokens), **fields)] * copies
+
+async def own_settings(sampler, problem, **first):
+    sequence = await sampler.generate(problem.tokens, 2, **first)
+    sequence = await sampler.extend(sequence, [4], 2)
+    sequence = await sampler.extend(sequence, [4], 1, temperature=0, stop="x")
+    while sampler.tokens_left(sequence):
+        sequence = await sampler.extend(sequence, [4, 4, 4], 1)
+    return sequence
 
 async def text(sampler, problem):
     return "42"
@@ -142,7 +150,7 @@ def test_the_budget_and_the_number_of_calls_end_an_episode(chat, max_new_tokens,
 
 def test_a_template_that_cannot_show_a_second_turn_is_refused(chat):
     with pytest.raises(UserError, match="second turn"):
-        Chat(chat.tokenizer, lambda messages, _: messages[0]["content"]).frame()
+        Chat(chat.tokenizer, lambda messages, _: messages[0]["content"]).reply_tokens("Hello", after=None)
 
 
 def test_a_users_episode_replies_to_a_turn_that_was_cut_off(chat, mine):
@@ -186,3 +194,19 @@ LONG = {"response": [2] * 201, "logprobs": [0.0] * 201, "loss_mask": [True] * 20
 def test_an_episode_that_cannot_be_trained_on_stops_the_run(chat, mine, name, args, error, message):
     with pytest.raises(error, match=message):
         scripted.run(configure(f"{mine}:{name}", **args), scripted.saying(chat, "a</s>"), chat)
+
+
+def test_each_turn_has_its_own_settings_and_the_episode_sees_its_budget_spent(chat, mine):
+    sampler = scripted.Scripted(lambda *_: 9)
+    (group,) = scripted.run(configure(f"{mine}:own_settings", 13, temperature=0.5), sampler, chat)
+    (sequence,) = group.attempts[0].trajectory.sequences
+    assert [most for _, _, most in sampler.requests] == [2, 2, 1, 1]
+    assert sequence.response.tolist() == [9, 9, 4, 9, 9, 4, 9, 4, 4, 4, 9]
+    assert sequence.temperatures.tolist() == [0.5, 0.5, 1, 1, 1, 1, 0, 1, 1, 1, 1]
+    assert np.flatnonzero(sequence.loss_mask).tolist() == [0, 1, 3, 4, 10], "greedy tokens are not trained on"
+
+
+@pytest.mark.parametrize("setting", [{"temperature": -1}, {"stop": ["a", ""]}, {"stop": [7]}])
+def test_a_bad_setting_of_a_turn_is_named(chat, mine, setting):
+    (group,) = scripted.run(configure(f"{mine}:own_settings", **setting), scripted.Scripted(lambda *_: 9), chat)
+    assert group.failures[0].startswith(f"ValueError: {next(iter(setting))} ")

@@ -189,7 +189,7 @@ def test_a_real_allocation_failure_names_the_phase_and_its_settings():
     config = load_config("dapo", ["--config.memory.offload_optimizer=true"])
     update, rollout = (explain_out_of_memory(caught.value, phase, config) for phase in ("actor_update", "rollout"))
     assert "`actor_update`" in update and "memory.remat" in update and "rollout.slots" not in update
-    assert "`rollout`" in rollout and "rollout.slots" in rollout and "memory.remat" not in rollout
+    assert "`rollout`" in rollout and "rollout.cache_gib" in rollout and "memory.remat" not in rollout
     assert "offload_optimizer" not in update
 
 

@@ -180,7 +180,7 @@ def test_a_full_weight_store_stops_the_run_and_shows_no_half_version(tmp_path):
 
     async def publish():
         async with Fleet(list, Orders(keeper.url, print, True), SGLangConfig()) as fleet:
-            sampler = FleetSampler(call, fleet, keeper, SGLangConfig(), (0,))
+            sampler = FleetSampler(call, fleet, keeper, SGLangConfig(), (0,), str)
             with full_disk(2000):
                 await sampler.publish(0)
                 await sampler.ready(0)

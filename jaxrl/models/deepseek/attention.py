@@ -12,10 +12,11 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl.kernels.blockwise import MASKED
+from jaxrl.kernels.paged.types import LayerCache
 from jaxrl.kernels.sparse import Entries
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.deepseek.config import CSA, HCA, WINDOW, Compression, Deepseek
-from jaxrl.models.deepseek.history import History, Kept
+from jaxrl.models.deepseek.history import History
 from jaxrl.models.layers import Linear, Lora, Matrix, RMSNorm, param, unit_rms
 from jaxrl.parallel.sharding import Layout
 
@@ -95,7 +96,7 @@ class Attention(nnx.Module):
 
     def __call__(
         self, x: jax.Array, positions: jax.Array, layer: Any, new_history: Callable[[], History], layout: Layout
-    ) -> tuple[jax.Array, Kept]:
+    ) -> tuple[jax.Array, LayerCache | None]:
         """`layer` is traced in a scan, and a plain number when decoding."""
         arch, v4 = self.arch, self.v4
         by_layer = [arch.rope_frequencies if kind == WINDOW else v4.compressed_frequencies for kind in v4.kinds]
@@ -105,13 +106,13 @@ class Attention(nnx.Module):
         q = rotate(unit_rms(q, arch.norm_eps).astype(q.dtype), positions, frequencies)
         kv = rotate(self.kv_norm(self.wkv(x, layout)), positions, frequencies)
 
-        def attend(kind: str) -> tuple[jax.Array, Kept]:
+        def attend(kind: str) -> tuple[jax.Array, LayerCache | None]:
             history, entries = new_history(), None
             if kind == CSA:
                 entries = Entries(self.csa(x, history, layout), v4.csa.ratio, self.indexer(x, latent, history, layout))
             if kind == HCA:
                 entries = Entries(self.hca(x, history, layout), v4.hca.ratio)
-            return history.attend(q, self.attn_sink.get_value(), kv, entries), history.kept
+            return history.attend(q, self.attn_sink.get_value(), kv, entries), history.cache
 
         if isinstance(layer, int):
             out, kept = attend(v4.kinds[layer])

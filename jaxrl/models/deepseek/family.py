@@ -1,6 +1,7 @@
 """DeepSeek-V4's layer, and how `Transformer` runs it."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,10 +12,12 @@ import numpy as np
 from flax import nnx
 
 from jaxrl.kernels import sparse
+from jaxrl.kernels.paged.types import CacheArray, CacheSize, LayerCache, PagedBatch
 from jaxrl.models import standard
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.deepseek import history
 from jaxrl.models.deepseek.attention import Attention
+from jaxrl.models.deepseek.cache import Cached, describe_layer
 from jaxrl.models.deepseek.config import CSA, HCA, Deepseek
 from jaxrl.models.deepseek.moe import MixtureOfExperts
 from jaxrl.models.deepseek.names import native_name
@@ -67,12 +70,11 @@ class Ends(standard.Ends):
 
 
 class DeepseekV4(Family):
-    cache_axes, staged_axes = ("tokens",), ("layers", "tokens")
-
     def __init__(self, arch: Architecture, v4: Deepseek, layout: Layout) -> None:
         self.arch, self.v4, self.layout = arch, v4, layout
         # Windows and blocks reach back by distance in the row, so a response must follow its own prompt.
         self.attention_kernel, self.shares_prompts = sparse.NAME, False
+        self.page_multiple = math.lcm(v4.csa.ratio, v4.hca.ratio)
 
     def ends(self) -> Ends:
         return Ends(self.arch, self.v4)
@@ -97,20 +99,16 @@ class DeepseekV4(Family):
         entries = {CSA: np.minimum(tokens // v4.csa.ratio, v4.index_top_k).sum(), HCA: (tokens // v4.hca.ratio).sum()}
         return float(np.minimum(tokens, v4.window).sum() + np.mean([entries.get(kind, 0) for kind in v4.kinds]))
 
-    def packed(self, tokens: jax.Array, positions: jax.Array, visible_until: jax.Array, keep: bool) -> RunLayer:
-        row = partial(history.Packed, self.v4, positions, keep, self.layout)
+    def packed(self, tokens: jax.Array, positions: jax.Array, visible_until: jax.Array) -> RunLayer:
+        row = partial(history.Packed, self.v4, positions, self.layout)
         return lambda block, x, layer, routes: block(x, tokens, positions, layer, row, routes, self.layout)
 
-    def cached(self, tokens: jax.Array, positions: jax.Array, cache: list[Any], layout: Layout) -> RunLayer:
+    def describe_cache(self, size: CacheSize) -> list[dict[str, CacheArray]]:
+        return [describe_layer(self.v4, kind, size, self.arch.head_dim, self.layout) for kind in self.v4.kinds]
+
+    def cached(self, batch: PagedBatch, cache: list[LayerCache]) -> RunLayer:
         def run(block: Block, x: jax.Array, layer: int, routes: None) -> tuple[jax.Array, Any, Any]:
-            slots = partial(history.Cached, self.v4, positions, cache[layer], layout)
-            return block(x, tokens, positions, layer, slots, routes, layout)
+            cached = partial(Cached, self.v4, batch, cache[layer], self.layout)
+            return block(x, batch.tokens, batch.positions, layer, cached, routes, self.layout)
 
         return run
-
-    def empty_cache(self, slots: int, length: int) -> list[Any]:
-        v4 = self.v4
-        return [history.empty_cache(v4, kind, slots, length, self.arch.head_dim, self.layout) for kind in v4.kinds]
-
-    def admit(self, layer: int, cache: Any, staged: Any, sources: jax.Array) -> Any:
-        return history.admit(self.v4, self.v4.kinds[layer], cache, staged, sources, self.layout)

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any
 
@@ -17,11 +17,14 @@ from jaxrl.models.moe import route_type
 from jaxrl.samplers.fleet.client import Fleet
 from jaxrl.samplers.fleet.member import Member
 from jaxrl.samplers.fleet.server import Reply, Request, ServerFault
-from jaxrl.samplers.types import EpisodeFailed, Sampler, Sampling, Sequence, T
+from jaxrl.samplers.stop_strings import find_stop_string
+from jaxrl.samplers.types import EpisodeFailed, Sampler, Sampling, Sequence
 from jaxrl.weights.keeper import Keeper, cause
 from jaxrl_sglang.store import StoreError, new_version
 
 log = logging.getLogger("jaxrl")
+
+_FEWEST_TOKENS_PER_LOOK = 32
 
 # Starts every host writing the policy's weights, given the store's URL and the version's name.
 WriteWeights = Callable[[str, str], Awaitable[Future[Any]]]
@@ -37,10 +40,12 @@ class FleetSampler(Sampler):
         keeper: Keeper,
         config: SGLangConfig,
         stop_tokens: tuple[int, ...],
+        text_of: Callable[[np.ndarray], str],
         replay: tuple[int, int, int] | None = None,
     ) -> None:
         self._write_weights, self._fleet, self._keeper, self._config = write_weights, fleet, keeper, config
         self._stop_tokens, self._replay = stop_tokens, replay
+        self._text_of = text_of
         self._announced = self._visible = -1
         self._steps: dict[str, int] = {}
         self._syncs: set[asyncio.Task[None]] = set()
@@ -73,10 +78,7 @@ class FleetSampler(Sampler):
             task.cancel()
         await asyncio.gather(*self._syncs, return_exceptions=True)
 
-    def start(self, episode: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        return asyncio.create_task(episode)
-
-    def take_metrics(self) -> dict[str, Any]:
+    def take_metrics(self) -> dict[str, float | None]:
         counts, times, self._counts, self._times = self._counts, self._times, Counter(), {}
         return {
             "time/publish": times.get("time/publish"),
@@ -105,9 +107,15 @@ class FleetSampler(Sampler):
             versions.extend([self._steps[reply.version]] * len(reply.tokens))
             return bool(reply.tokens)
 
-        while not tokens or (tokens[-1] not in self._stop_tokens and len(tokens) < sampling.max_new_tokens):
-            self._counts["interrupted"] += bool(tokens)
-            rest = dataclasses.replace(sampling, max_new_tokens=sampling.max_new_tokens - len(tokens))
+        found = None
+        asked_for = 0
+        while not found and not (
+            tokens and (tokens[-1] in self._stop_tokens or len(tokens) == sampling.max_new_tokens)
+        ):
+            self._counts["interrupted"] += 0 < len(tokens) < asked_for
+            checked = len(tokens)
+            asked_for = _next_look(checked, sampling)
+            rest = dataclasses.replace(sampling, max_new_tokens=asked_for - checked)
             known = sum(map(len, routes)) if self._replay else None
             request = Request([*prompt.tolist(), *tokens], rest, self._stop_tokens, known)
             async with self._fleet.dispatcher.place(key[:3], ticket, failed_on) as member:
@@ -123,14 +131,17 @@ class FleetSampler(Sampler):
                             f"last on {member.server.url}: {fault}"
                         ) from None
                     self._counts["retries"] += 1
+            found = find_stop_string(np.array(tokens, np.int32), sampling.stop, self._text_of, checked)
+        count = found.tokens if found else len(tokens)
         return Sequence(
             prompt=np.asarray(prompt, np.int32),
-            response=np.array(tokens, np.int32),
-            logprobs=np.array(logprobs, np.float32),
-            loss_mask=np.ones(len(tokens), bool),
-            versions=np.array(versions, np.int32),
-            finish_reason="stop" if tokens[-1] in self._stop_tokens else "length",
-            routes=np.concatenate(routes) if routes else None,
+            response=np.array(tokens[:count], np.int32),
+            logprobs=np.array(logprobs[:count], np.float32),
+            loss_mask=np.ones(count, bool),
+            versions=np.array(versions[:count], np.int32),
+            finish_reason="stop" if found or tokens[-1] in self._stop_tokens else "length",
+            routes=np.concatenate(routes)[: len(prompt) + count - 1] if routes else None,
+            stop_string=found.string if found else None,
         )
 
     async def _sync(self, writing: asyncio.Future[Any], version: int, started: float) -> None:
@@ -155,3 +166,14 @@ class FleetSampler(Sampler):
                 await asyncio.to_thread(self._keeper.remove, self._keeper.unneeded(needed))
             except (ValueError, OSError) as error:
                 log.warning("Old weights stay in %s for now: %s", self._keeper.url, cause(error))
+
+
+def _next_look(sampled: int, sampling: Sampling) -> int:
+    """The response's length when the next request ends, unless a stop token ends it first.
+
+    The servers have no tokenizer, so a response with stop strings is sampled in pieces and searched here. Each piece
+    continues from the server's prefix cache, and adds a quarter, which bounds both the requests and the waste.
+    """
+    if not sampling.stop:
+        return sampling.max_new_tokens
+    return min(sampling.max_new_tokens, sampled + max(_FEWEST_TOKENS_PER_LOOK, sampled // 4))

@@ -22,10 +22,17 @@ def distribution(logits, temperature, top_k, top_p):
 def choose(logits, count, *settings):
     keys = jax.random.split(jax.random.key(0), count)
     batch = jnp.tile(logits.astype(np.float32), (count, 1))
-    return jax.device_get(jax.jit(choose_tokens)(batch, keys, *(jnp.full(count, value) for value in settings)))
+    return jax.device_get(
+        jax.jit(choose_tokens, static_argnums=5)(
+            batch, keys, *(jnp.full(count, value) for value in settings), 2 * settings[1]
+        )
+    )
 
 
-@pytest.mark.parametrize("settings", [(1.0, 0, 1.0), (0.6, 0, 0.8), (1.5, 5, 1.0), (1.0, 6, 0.7), (1.0, 999, 1.0)])
+@pytest.mark.parametrize(
+    "settings",
+    [(1.0, 0, 1.0), (0.6, 0, 0.8), (1.5, 5, 1.0), (1.0, 6, 0.7), (1.0, 999, 1.0), (2.0, 0, 0.2), (1.0, 1, 1.0)],
+)
 def test_frequencies_follow_the_truncated_distribution_and_logprobs_the_whole(settings):
     logits = np.random.default_rng(0).normal(0, 1.5, 24)
     full, kept = distribution(logits, *settings)

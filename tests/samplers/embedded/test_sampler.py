@@ -1,148 +1,184 @@
 import asyncio
 import dataclasses
-from operator import attrgetter
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
-from jaxrl.config import Config, RolloutConfig
 from jaxrl.errors import UserError
-from jaxrl.learner.packing import pack
-from jaxrl.learner.step import batch_logprobs
-from jaxrl.rollout.types import Trajectory
-from jaxrl.samplers.embedded.decoder import Decoder, DecoderSpec
-from jaxrl.samplers.embedded.sampler import EmbeddedSampler
+from jaxrl.rollout.turns import Turns
 from jaxrl.samplers.types import Sampling
 from jaxrl.telemetry.compiles import CompileCounter
 from tests import tiny, tiny_deepseek
+from tests.samplers.embedded.bench import STOPS, TEMPERATURE, Bench, largest_gap, letters
 
-STOPS = (0, 7)
-SAMPLING = Sampling(70, temperature=0.6, top_p=0.8)
+SAMPLING = Sampling(70, temperature=TEMPERATURE, top_p=0.8)
 RNG = np.random.default_rng(0)
 SYSTEM = RNG.integers(tiny.VOCAB, size=30)
-# A common beginning, a prompt that is another's beginning, a single token, and more than one prefill holds.
+# A common beginning, a prompt that is another's beginning, a single token, and prompts of several chunks.
 PROMPTS = [np.append(SYSTEM, RNG.integers(tiny.VOCAB, size=n)) for n in (20, 3, 0)] + [
-    RNG.integers(tiny.VOCAB, size=n) for n in (1, 55, 58)
+    RNG.integers(tiny.VOCAB, size=n) for n in (1, 49, 75)
 ]
+MANY_DEVICES = jax.device_count() > 8
 
 
-class Devices:
-    """A worker with no trainer, which records its commands."""
+def pairs(prompts=PROMPTS, sampling=SAMPLING, delay=lambda key: 0):
+    async def episode(sampler, prompt, key):
+        await asyncio.sleep(delay(key))
+        return await sampler.generate(prompt, sampling, key)
 
-    def __init__(self, model, slots=4, params=None, **changes):
-        layout, self.params, self.calls = model.layout, params or tiny.params(model), []
-        spec = DecoderSpec(slots, 58, 128, 128 * layout.context, layout.rows, layout.context, tiny.VOCAB, STOPS)
-        self.spec = dataclasses.replace(spec, **changes)
-        self.decoder = Decoder(model, self.spec)
-
-    def publish(self):
-        self.decoder.take(self.params)
-
-    async def call(self, method, *arguments):
-        self.calls.append((method, arguments))
-        await asyncio.sleep(0)
-        return attrgetter(method)(self)(*arguments)
-
-    def sample(self, prompts=PROMPTS, sampling=SAMPLING, delay=lambda key: 0, version=0):
-        async def episode(sampler, prompt, key):
-            await asyncio.sleep(delay(key))
-            return await sampler.generate(prompt, sampling, key)
-
-        async def run():
-            sampler = EmbeddedSampler(self.call, self.spec)
-            await sampler.publish(version)
-            episodes = [episode(sampler, prompt, (i, n)) for i, prompt in enumerate(prompts) for n in range(2)]
-            return await asyncio.gather(*map(sampler.start, episodes))
-
-        return asyncio.run(run())
+    return lambda sampler: [episode(sampler, p, (i, n, 0)) for i, p in enumerate(prompts) for n in range(2)]
 
 
-def largest_gap(model, params, sequences, replay=None):
-    spec = tiny.packing(model, 256, replay=replay)
-    batch = pack([Trajectory((sequence,)) for sequence in sequences], np.ones(len(sequences)), spec)
-    config = Config(rollout=RolloutConfig(temperature=SAMPLING.temperature))
-    trainer = np.asarray(jax.jit(lambda batch: batch_logprobs(model, config, params, batch))(batch))
-    return np.abs(trainer - batch.micro.sampler_logprobs)[batch.micro.loss_mask].max()
+def conversations(turns=3, tokens=40):
+    async def episode(sampler, prompt, key):
+        own = Turns(sampler, dataclasses.replace(SAMPLING, max_new_tokens=165), key, SimpleNamespace(tokenizer=None))
+        sequence = await own.generate(prompt, tokens)
+        for turn in range(1, turns):
+            sequence = await own.extend(sequence, SYSTEM[turn : turn + 5], tokens)
+        return sequence
+
+    return lambda sampler: [episode(sampler, p, (i, n)) for i, p in enumerate(PROMPTS) for n in range(2)]
 
 
 @pytest.fixture(scope="module")
-def devices():
-    return Devices(tiny.model())
+def bench():
+    return Bench(tiny.model(), slots=12)
 
 
-def test_logprobs_match_the_trainer_under_temperature_and_top_p(devices):
-    sequences = devices.sample()
-    assert largest_gap(devices.decoder.model, devices.params, sequences) < 1e-4
+def test_logprobs_match_the_trainer_under_temperature_and_top_p(bench):
+    sequences = bench.run(pairs())
+    assert largest_gap(bench.model, bench.params, sequences) < 1e-4
     assert {sequence.finish_reason for sequence in sequences} == {"stop", "length"}
     for sequence in sequences:
         assert not np.isin(sequence.response[:-1], STOPS).any()
         assert sequence.response[-1] in STOPS if sequence.finish_reason == "stop" else len(sequence.response) == 70
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v4"])
+def test_shared_continued_and_recomputed_pages_give_the_trainers_logprobs(family):
+    """The cache holds little more than one sequence. Both passes choose their own routes."""
+    model = tiny_deepseek.model() if family == "deepseek_v4" else tiny.model(family)
+    params = (tiny_deepseek if family == "deepseek_v4" else tiny).params(model)
+    bench = Bench(model, params, pages=20, stop_tokens=())
+    gap = largest_gap(model, params, bench.run(conversations()))
+    print(f"{family}: largest gap {gap:.1e}; {bench.metrics}")
+    assert gap < 1e-4
+    assert bench.metrics["sampler/prefix_hit_rate"] > 0.2 and bench.metrics["sampler/page_use"] == 1
+    assert bench.metrics["sampler/preemptions"] > 0
+
+
 @pytest.mark.parametrize(
     ("mesh", "shard_weights"),
     [
         ({}, False),
-        *[({"data": 2, "tensor": 2, "expert": 2, "context": 2}, s) for s in (False, True) if jax.device_count() > 8],
+        *[({"data": 2, "tensor": 2, "expert": 2, "context": 2}, False)] * MANY_DEVICES,
+        *[({"data": 8, "expert": 2}, True)] * MANY_DEVICES,
     ],
     ids=str,
 )
 def test_a_mixture_of_experts_is_served_on_any_mesh_and_records_its_routes(mesh, shard_weights):
-    devices = Devices(tiny.model("qwen3_moe", **mesh), slots=8, record_routes=True, shard_weights=shard_weights)
-    sequences, one_device = (
-        devices.sample(sampling=dataclasses.replace(SAMPLING, max_new_tokens=36)),
-        tiny.model("qwen3_moe"),
-    )
+    model, one_device = tiny.model("qwen3_moe", **mesh), tiny.model("qwen3_moe")
+    bench = Bench(model, slots=8, record_routes=True, shard_weights=shard_weights, pages=20)
+    sequences = bench.run(conversations(turns=2))
     assert largest_gap(one_device, tiny.params(one_device), sequences, replay=(2, 2, 8)) < 1e-4
+    if shard_weights:
+        assert bench.engine.devices.model.layout.mesh.shape.items() >= {"expert": 8, "tensor": 2}.items()
 
 
-def test_deepseek_decodes_from_its_compressed_caches_as_the_full_pass_does():
-    """Slots are reused, and prompts end inside blocks. Both passes choose their own routes."""
-    model = tiny_deepseek.model(**{"context": 2} if jax.device_count() > 1 else {})
-    devices = Devices(model, params=tiny_deepseek.params(model), share_prefixes=False)
-    sequences = devices.sample()
-    gap = largest_gap(model, devices.params, sequences)
-    print(f"largest gap {gap:.1e}")
-    assert gap < 1e-4 and max(len(sequence.response) for sequence in sequences) == 70
+@pytest.mark.skipif(not MANY_DEVICES, reason="needs several devices")
+def test_deepseek_is_served_on_several_shards():
+    model, one_device = tiny_deepseek.model(context=2, tensor=2), tiny_deepseek.model()
+    sequences = Bench(model, tiny_deepseek.params(model)).run(conversations(turns=2))
+    assert largest_gap(one_device, tiny_deepseek.params(one_device), sequences) < 1e-4
 
 
-def test_results_depend_on_neither_slots_nor_timing(devices):
-    first, late = devices.sample(), devices.sample(delay=lambda key: 0.01 * (6 - key[0]))
-    wider = Devices(tiny.model(), slots=12, share_prefixes=False).sample()
-    for a, b, c in zip(first, late, wider, strict=True):
+def test_a_run_repeats_exactly_and_tokens_depend_on_neither_slots_pages_nor_timing(bench):
+    first, again = bench.run(conversations()), bench.run(lambda sampler: conversations()(sampler)[::-1])[::-1]
+    cramped = Bench(tiny.model(), slots=3, pages=16).run(conversations())
+    for a, b, c in zip(first, again, cramped, strict=True):
         assert a.response.tolist() == b.response.tolist() == c.response.tolist()
         assert a.logprobs.tobytes() == b.logprobs.tobytes()
+    prompt, late = bench.run(pairs()), bench.run(pairs(delay=lambda key: 0.01 * (6 - key[0])))
+    assert [sequence.response.tolist() for sequence in prompt] == [sequence.response.tolist() for sequence in late]
     assert first[0].response.tolist() != first[1].response.tolist()
 
 
-def test_each_prompt_is_prefilled_once_and_slots_are_refilled(devices):
-    devices.calls.clear()
-    devices.sample()
-    prefills = [arguments[0] for method, arguments in devices.calls if method == "decoder.prefill"]
-    assert len(prefills) == 2
-    assert sum((rows.positions > 0).sum() for rows in prefills) == 48 + 2 + 0 + 0 + 53 + 56
-    running = [
-        (slots.remaining > 0).sum()
-        for m, (slots, *rest) in (c for c in devices.calls if c[0] == "decoder.decode")
-        if rest[0]
-    ]
-    assert len(running) > 2 and set(running) == {4}, "a slot was idle while requests were waiting"
+def test_a_prompt_and_a_common_beginning_are_prefilled_once(bench):
+    bench.run(pairs())
+    # A prompt's last token is decoded, not prefilled.
+    assert bench.metrics["sampler/prefilled_tokens"] == 49 + 2 + 0 + 0 + 48 + 74
 
 
-def test_new_weights_reach_a_repeated_prompt_with_no_compile(devices):
-    model, before = devices.decoder.model, devices.params
-    devices.sample()
-    devices.params, compiles = tiny.params(model, seed=1), CompileCounter()
-    try:
-        sequences = devices.sample(PROMPTS[::-1], version=3)
-        assert compiles.take() == 0
-        assert largest_gap(model, devices.params, sequences) < 1e-4
-        assert set(sequences[0].versions) == {3}
-    finally:
-        devices.params = before
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v4"])
+def test_eight_turns_prefill_only_their_new_tokens(bench, family):
+    if family == "deepseek_v4":
+        bench = Bench(tiny_deepseek.model(), tiny_deepseek.params(tiny_deepseek.model()), slots=12)
+    bench.run(conversations(turns=8, tokens=12))
+    new_tokens = sum(map(len, PROMPTS)) + 2 * len(PROMPTS) * 7 * 5
+    print(f"{family}: {bench.metrics['sampler/prefilled_tokens']} prefilled, {new_tokens} new")
+    assert 0.85 * new_tokens < bench.metrics["sampler/prefilled_tokens"] <= new_tokens
 
 
-def test_a_request_that_cannot_fit_is_refused(devices):
+def test_slots_are_refilled_and_passes_narrow_as_sequences_finish(bench, monkeypatch):
+    passes, decode = [], bench.engine.devices.decode
+
+    def recording(width, batches):
+        passes.append((width, int(batches[0][0].live.sum())))
+        return decode(width, batches)
+
+    monkeypatch.setattr(bench.engine.devices, "decode", recording)
+    bench.run(pairs(PROMPTS * 4))
+    live = [count for _, count in passes]
+    assert live.count(12) > 4 and live == sorted(live, reverse=True), "a slot was idle while requests were waiting"
+    assert all(width == (12 if count > 8 else 8) for width, count in passes) and passes[-1][0] == 8
+
+
+def test_each_request_has_its_own_length_temperature_and_stop_strings(bench):
+    def one(sampling):
+        return lambda sampler: [sampler.generate(PROMPTS[0], sampling, (5, 0))]
+
+    (whole,) = bench.run(one(SAMPLING))
+    text = letters(whole.response)
+    string = text[30:35]  # across two bursts
+    assert len(text) > 40 and text.index(string) == 30
+    changes = [{"max_new_tokens": 3}, {"stop": ("never", string)}, {"temperature": 0}, {"top_p": 1e-6}]
+    samplings = [dataclasses.replace(SAMPLING, **change) for change in changes]
+    short, stopped, greedy, narrow = bench.run(lambda sampler: [one(each)(sampler)[0] for each in samplings])
+    assert (letters(short.response), short.finish_reason) == (text[:3], "length")
+    assert (letters(stopped.response), stopped.finish_reason, stopped.stop_string) == (text[:35], "stop", string)
+    assert greedy.response.tolist() == narrow.response.tolist() != whole.response.tolist()
+
+
+def test_new_weights_reach_a_repeated_prompt_with_no_compile(bench, monkeypatch):
+    bench.run(pairs(PROMPTS[:1]))
+    changed, compiles = tiny.params(bench.model, seed=1), CompileCounter()
+
+    async def both_versions(sampler):
+        await asyncio.gather(*pairs()(sampler))
+        monkeypatch.setattr(bench, "params", changed)
+        await sampler.publish(3)
+        return await asyncio.gather(*pairs()(sampler))
+
+    (sequences,) = bench.run(lambda sampler: [both_versions(sampler)])
+    assert compiles.take() == 0
+    assert largest_gap(bench.model, changed, sequences) < 1e-4
+    assert set(sequences[0].versions) == {3}
+
+
+def test_cancelled_requests_give_up_their_pages(bench):
+    async def abandon(sampler):
+        tasks = [asyncio.create_task(episode) for episode in pairs(PROMPTS * 4)(sampler)]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        assert sum(task.cancel() for task in tasks) > 24
+        return await sampler.generate(PROMPTS[1], SAMPLING, (1, 0, 0))
+
+    (sequence,) = bench.run(lambda sampler: [abandon(sampler)])
+    assert bench.engine._schedulers[0].table.available == bench.spec.pages
+    assert sequence.response.tolist() == bench.run(pairs())[2].response.tolist()
+
+
+def test_a_request_that_cannot_fit_is_refused(bench):
     with pytest.raises(UserError, match="does not fit"):
-        devices.sample([np.ones(59, int)])
+        bench.run(pairs([np.ones(171, int)]))

@@ -73,7 +73,7 @@ async def fleet_of(*mocks, **settings):
         config, keeper = SGLangConfig(**settings), SimpleNamespace(url="store", add=id, unneeded=id, remove=id)
         fleet = await stack.enter_async_context(Fleet(lambda: list(urls), Orders("store", id, True), config))
         await fleet.muster(everyone=True)
-        sampler = FleetSampler(call, fleet, keeper, config, ())
+        sampler = FleetSampler(call, fleet, keeper, config, (), str)
         stack.push_async_callback(sampler.close)
         await sampler.publish(0)
         await sampler.ready(0)

@@ -1,0 +1,217 @@
+"""Which sequence holds which pages of one data shard's cache, and which finished prefixes are still there.
+
+A sequence writes only to pages of its own. When it lets go of them they join a tree of cached prefixes, where they
+are read-only, have counted references, and stay until their room is needed. A sequence that continues from the middle
+of a cached page gets a copy of that page.
+
+A model may also keep a state of fixed size for each sequence, such as a sliding window or a recurrent layer's memory.
+A state cannot be wound back, so such a model can continue only where a sequence let go and left a snapshot.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int32
+
+Tokens = Int32[np.ndarray, " _tokens"]
+
+
+@dataclass(eq=False)
+class CachedPage:
+    """A node of the tree. Only a full page has children."""
+
+    number: int
+    tokens: np.ndarray
+    parent: "CachedPage | None"
+    children: dict[bytes, "CachedPage"] = field(default_factory=dict)
+    references: int = 0
+    snapshot: int | None = None  # the state after its last token
+
+
+@dataclass(eq=False)
+class Allocation:
+    """What one running sequence holds."""
+
+    cached: list[CachedPage]
+    own: list[int]
+    state: int | None
+    length: int  # of the tokens that have been computed
+
+    @property
+    def pages(self) -> list[int]:
+        return [page.number for page in self.cached] + self.own
+
+    @property
+    def shared_pages(self) -> int:
+        """How many of its first pages another running sequence holds too."""
+        return sum(page.references > 1 for page in self.cached)
+
+
+class Copy(NamedTuple):
+    source: int
+    target: int
+
+
+class _Match(NamedTuple):
+    """The longest prefix that can be reused: some whole pages, and perhaps the beginning of one more."""
+
+    whole: list[CachedPage]
+    partial: CachedPage | None
+    length: int
+
+
+def common_length(first: Tokens, second: Tokens) -> int:
+    """How many tokens the two begin with in common."""
+    shortest = min(len(first), len(second))
+    differences = np.flatnonzero(first[:shortest] != second[:shortest])
+    return int(differences[0]) if len(differences) else shortest
+
+
+class PageTable:
+    """`states` is 0 for a model without any, and otherwise more than the sequences that run at once."""
+
+    def __init__(self, pages: int, page_size: int, states: int = 0) -> None:
+        self.page_size = page_size
+        self.page_copies: list[Copy] = []
+        self.state_copies: list[Copy] = []
+        self._has_states = states > 0
+        self._root = CachedPage(-1, np.zeros(0, np.int32), None)
+        self._free_pages = list(reversed(range(pages)))
+        self._free_states = list(reversed(range(states)))
+        # Both in the order of last use. A page comes after all its children, so the first is always a leaf.
+        self._unreferenced: OrderedDict[CachedPage, None] = OrderedDict()
+        self._with_snapshots: OrderedDict[CachedPage, None] = OrderedDict()
+
+    @property
+    def available(self) -> int:
+        """Pages that no running sequence holds."""
+        return len(self._free_pages) + len(self._unreferenced)
+
+    def take_copies(self) -> tuple[list[Copy], list[Copy]]:
+        """The pages and the states that the devices must copy, in this order, before they next use the cache."""
+        copies = (self.page_copies, self.state_copies)
+        self.page_copies = []
+        self.state_copies = []
+        return copies
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def cached_length(self, tokens: Tokens) -> int:
+        """How many of `tokens` an allocation would start with."""
+        return self._match(tokens).length
+
+    def acquire(self, tokens: Tokens, spare: int = 0) -> Allocation | None:
+        """Makes room for `tokens`, reusing what is cached. None if that would leave fewer than `spare` pages."""
+        match = self._match(tokens)
+        new_pages = self.pages_for(len(tokens)) - len(match.whole)
+        revived = sum(page.references == 0 for page in match.whole)
+        if new_pages + revived + spare > self.available:
+            return None
+        for page in match.whole:
+            self._reference(page)
+        last = match.partial or (match.whole[-1] if match.whole else self._root)
+        snapshot = last.snapshot
+        self._mark_used(last)
+        # Taking these may evict the page or the snapshot to be copied. Its contents stay until the copy is made.
+        own = [self._take_page() for _ in range(new_pages)]
+        state = self._take_state() if self._has_states else None
+        if match.partial:
+            self.page_copies.append(Copy(match.partial.number, own[0]))
+        if snapshot is not None and state is not None:
+            self.state_copies.append(Copy(snapshot, state))
+        return Allocation(match.whole, own, state, match.length)
+
+    def grow(self, allocation: Allocation, tokens: int) -> bool:
+        """Makes room for `tokens` in all, if there is enough."""
+        missing = self.pages_for(tokens) - len(allocation.cached) - len(allocation.own)
+        if missing > self.available:
+            return False
+        allocation.own += [self._take_page() for _ in range(missing)]
+        return True
+
+    def release(self, allocation: Allocation, tokens: Tokens) -> None:
+        """Ends an allocation. What it has computed of `tokens` stays cached."""
+        path = list(allocation.cached)
+        computed = tokens[: allocation.length]
+        for number in allocation.own:
+            content = computed[len(path) * self.page_size :][: self.page_size]
+            if len(content):
+                path.append(self._insert(path[-1] if path else self._root, content, number))
+            else:
+                self._free_pages.append(number)
+        if allocation.state is not None:
+            if path and path[-1].snapshot is None:
+                path[-1].snapshot = allocation.state
+                self._with_snapshots[path[-1]] = None
+            else:
+                self._free_states.append(allocation.state)
+        for page in reversed(path):
+            page.references -= 1
+            if page.references == 0:
+                self._unreferenced[page] = None
+
+    def _insert(self, parent: CachedPage, content: Tokens, number: int) -> CachedPage:
+        """Adds a page to the tree and references it. If the tree has those tokens already, the page is freed."""
+        page = parent.children.setdefault(content.tobytes(), CachedPage(number, content.copy(), parent))
+        if page.number != number:
+            self._free_pages.append(number)
+        self._reference(page)
+        return page
+
+    def _match(self, tokens: Tokens) -> _Match:
+        path = [self._root]
+        for start in range(0, len(tokens) - self.page_size + 1, self.page_size):
+            child = path[-1].children.get(tokens[start : start + self.page_size].tobytes())
+            if child is None:
+                break
+            path.append(child)
+        for depth in reversed(range(len(path))):
+            start = depth * self.page_size
+            found = max(self._ends_below(path[depth], tokens[start:]), key=lambda end: end[1], default=None)
+            if found:
+                return _Match(path[1 : depth + 1], found[0], start + found[1])
+            if not self._has_states or path[depth].snapshot is not None:
+                return _Match(path[1 : depth + 1], None, start)
+        return _Match([], None, 0)
+
+    def _ends_below(self, parent: CachedPage, rest: Tokens) -> Iterator[tuple[CachedPage, int]]:
+        """The children inside which a sequence that goes on with `rest` can start, each with the tokens it reuses."""
+        for child in parent.children.values():
+            if self._has_states and child.snapshot is None:
+                continue
+            common = common_length(child.tokens, rest)
+            if common and (not self._has_states or common == len(child.tokens)):
+                yield child, common
+
+    def _reference(self, page: CachedPage) -> None:
+        page.references += 1
+        self._unreferenced.pop(page, None)
+
+    def _mark_used(self, page: CachedPage) -> None:
+        for by_last_use in (self._unreferenced, self._with_snapshots):
+            if page in by_last_use:
+                by_last_use.move_to_end(page)
+
+    def _take_page(self) -> int:
+        if self._free_pages:
+            return self._free_pages.pop()
+        page, _ = self._unreferenced.popitem(last=False)
+        assert page.parent
+        del page.parent.children[page.tokens.tobytes()]
+        self._drop_snapshot(page)
+        return page.number
+
+    def _take_state(self) -> int:
+        if not self._free_states:
+            self._drop_snapshot(next(iter(self._with_snapshots)))
+        return self._free_states.pop()
+
+    def _drop_snapshot(self, page: CachedPage) -> None:
+        if page.snapshot is not None:
+            self._free_states.append(page.snapshot)
+            page.snapshot = None
+            del self._with_snapshots[page]

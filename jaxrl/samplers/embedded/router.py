@@ -1,0 +1,63 @@
+"""Hands requests out to the data shards."""
+
+import heapq
+from collections import deque
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from jaxrl.samplers.embedded.request import Request
+
+
+class Router:
+    """Keeps each shard supplied, and holds the rest back for whichever shard first has room.
+
+    A group stays together, to share its prompt, unless that would leave other shards idle. An episode's later turns
+    go where its pages are.
+    """
+
+    def __init__(self, shards: int, most_per_shard: int) -> None:
+        self._most_per_shard = most_per_shard
+        self._loads = [0] * shards
+        self._queue: deque[Request] = deque()
+        self._returning: list[Request] = []
+        self._shard_of_request: dict[int, int] = {}
+        self._shard_of_episode: dict[tuple[int, ...], int] = {}
+
+    def add(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            is_later_turn = request.key[-1] > 0 and request.key[:-1] in self._shard_of_episode
+            (self._returning if is_later_turn else self._queue).append(request)
+
+    def finish(self, number: int) -> int:
+        """Forgets a request that a shard has had, and returns that shard."""
+        shard = self._shard_of_request.pop(number)
+        self._loads[shard] -= 1
+        return shard
+
+    def cancel(self, numbers: Collection[int]) -> list[tuple[int, int]]:
+        """Forgets requests. Returns the shard and the number of each that a shard has."""
+        self._queue = deque(request for request in self._queue if request.number not in numbers)
+        self._returning = [request for request in self._returning if request.number not in numbers]
+        return [(self.finish(number), number) for number in numbers if number in self._shard_of_request]
+
+    def assign(self, short_of_pages: Collection[int]) -> list[tuple[int, Request]]:
+        """The requests to send now, each with its shard. Shards that are short of pages get no new episode."""
+        assigned = [self._place(request, self._shard_of_episode[request.key[:-1]]) for request in self._returning]
+        self._returning = []
+        even_share = -(-(sum(self._loads) + len(self._queue)) // len(self._loads))
+        by_load = [(load, shard) for shard, load in enumerate(self._loads) if shard not in short_of_pages]
+        heapq.heapify(by_load)
+        while self._queue and by_load and by_load[0][0] < min(even_share, self._most_per_shard):
+            _, shard = heapq.heappop(by_load)
+            prompt = self._queue[0].prompt
+            while self._queue and self._loads[shard] < even_share and np.array_equal(self._queue[0].prompt, prompt):
+                assigned.append(self._place(self._queue.popleft(), shard))
+            heapq.heappush(by_load, (self._loads[shard], shard))
+        return assigned
+
+    def _place(self, request: Request, shard: int) -> tuple[int, Request]:
+        self._loads[shard] += 1
+        self._shard_of_request[request.number] = shard
+        self._shard_of_episode[request.key[:-1]] = shard
+        return shard, request
