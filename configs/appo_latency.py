@@ -20,16 +20,20 @@ def laptop() -> AppoConfig:
     """Small batches, ReLU and a clipped gradient learn sooner than the published settings."""
     learner = LearnerConfig(rollout=32, batch_size=256, mini_batches=4, clip=0.15, entropy_coef=0.01)
     config = AppoConfig(steps=65_536, appo=learner, eval=GamesConfig(games=4))
-    config.network.activation, config.optimizer.clip_norm = "relu", 0.5
-    config.optimizer.learning_rate, config.optimizer.final_fraction = 4e-4, 0.2
+    config.network.activation = "relu"
+    config.optimizer.clip_norm = 0.5
+    config.optimizer.learning_rate = 4e-4
+    config.optimizer.final_fraction = 0.2
     return config
 
 
 def on_cpu() -> AppoConfig:
     config = laptop()
-    config.steps, config.eval.games = 1_024_000, 100
+    config.steps = 1_024_000
+    config.eval.games = 100
     # The same span of time as 12 consecutive frames, for half the work.
-    config.env.frame_stack, config.env.stack_by = 4, "decision"
+    config.env.frame_stack = 4
+    config.env.stack_by = "decision"
     return config
 
 

@@ -40,8 +40,13 @@ from jaxrl.presets import choose, on_laptop
 
 
 def get_config(preset: str = "") -> Config:
-    presets = {"": laptop, "qwen3-8b": qwen3_8b, "qwen3-30b-a3b": qwen3_30b_a3b, "qwen2.5-32b": qwen2_5_32b}
-    presets["deepseek-v4-flash"] = deepseek_v4_flash
+    presets = {
+        "": laptop,
+        "qwen3-8b": qwen3_8b,
+        "qwen3-30b-a3b": qwen3_30b_a3b,
+        "qwen2.5-32b": qwen2_5_32b,
+        "deepseek-v4-flash": deepseek_v4_flash,
+    }
     return choose("dapo", preset, presets)
 
 
@@ -51,7 +56,9 @@ def dapo() -> AlgorithmConfig:
 
 def laptop() -> Config:
     config = on_laptop(dapo())
-    config.algorithm.overlong_buffer, config.algorithm.overlong_penalty, config.algorithm.max_refills = 4, 0.5, 1
+    config.algorithm.overlong_buffer = 4
+    config.algorithm.overlong_penalty = 0.5
+    config.algorithm.max_refills = 1
     return config
 
 
@@ -81,24 +88,30 @@ def qwen3_8b() -> Config:
         checkpoint=CheckpointConfig(every=1),
         hosts=HostsConfig(coordinator="auto"),
     )
-    config.algorithm.overlong_buffer, config.algorithm.mini_batches = 1024, 16
+    config.algorithm.overlong_buffer = 1024
+    config.algorithm.mini_batches = 16
     config.algorithm.regroup = True
     return config
 
 
 def qwen2_5_32b() -> Config:
+    """The paper's model and lengths."""
     config = qwen3_8b()
     config.model.path = "Qwen/Qwen2.5-32B"
-    config.data.max_prompt_tokens, config.rollout.max_new_tokens = 2048, 20480
-    config.algorithm.overlong_buffer, config.algorithm.max_refills = 4096, 9
-    config.mesh.context, config.memory.tokens_per_device = 4, 0
+    config.data.max_prompt_tokens = 2048
+    config.rollout.max_new_tokens = 20480
+    config.algorithm.overlong_buffer = 4096
+    config.algorithm.max_refills = 9
+    config.mesh.context = 4
+    config.memory.tokens_per_device = 0
     return config
 
 
 def qwen3_30b_a3b() -> Config:
     config = qwen3_8b()
     config.model.path = "Qwen/Qwen3-30B-A3B-Base"
-    config.mesh.expert, config.algorithm.routing_replay = 4, True
+    config.mesh.expert = 4
+    config.algorithm.routing_replay = True
     config.rollout.shard_weights = False
     return config
 
@@ -107,7 +120,8 @@ def deepseek_v4_flash() -> Config:
     """LoongSage's recipe. It runs six pipeline stages, where this shards the weights over the data axis."""
     config = qwen3_8b()
     config.steps = 100
-    config.model.path, config.data.template_args = "deepseek-ai/DeepSeek-V4-Flash", {"enable_thinking": True}
+    config.model.path = "deepseek-ai/DeepSeek-V4-Flash"
+    config.data.template_args = {"enable_thinking": True}
     config.rollout = RolloutConfig(
         engine="sglang", prompts_per_step=32, samples_per_prompt=8, max_new_tokens=20480, shard_weights=True
     )
@@ -119,8 +133,10 @@ def deepseek_v4_flash() -> Config:
         args="""--json-model-override-args '{"quantization_config": null}'""",
     )
     algorithm = config.algorithm
-    algorithm.dynamic_sampling, algorithm.routing_replay = False, True
-    algorithm.overlong_buffer, algorithm.mini_batches = 4096, 2
+    algorithm.dynamic_sampling = False
+    algorithm.routing_replay = True
+    algorithm.overlong_buffer = 4096
+    algorithm.mini_batches = 2
     config.importance = ImportanceConfig(level="token", action="mask", low=0.5, high=2.0)
     config.optimizer = OptimizerConfig(learning_rate=1e-6, weight_decay=0.01)
     config.mesh = MeshConfig(expert=8, context=8)

@@ -42,7 +42,8 @@ def delethink() -> AlgorithmConfig:
 def laptop() -> Config:
     """This model has no `</think>`, so the reward is plain `math`."""
     config = on_laptop(delethink())
-    config.rollout.episode, config.rollout.max_new_tokens = "delethink", 12
+    config.rollout.episode = "delethink"
+    config.rollout.max_new_tokens = 12
     config.delethink = DelethinkConfig(chunks=3, keep_head=2, keep_tail=6)
     return config
 
@@ -69,22 +70,31 @@ def released() -> Config:
         eval=EvalConfig(every=25, samples_per_prompt=16),
         checkpoint=CheckpointConfig(every=5),
     )
-    config.algorithm.mini_batches, config.algorithm.regroup = 2, True
+    config.algorithm.mini_batches = 2
+    config.algorithm.regroup = True
     return config
 
 
 def continued() -> Config:
+    """Longer traces, starting from the weights of the `r1-1.5b-24k` run."""
     config = released()
-    config.steps, config.delethink.chunks, config.model.init_from = 150, 23, "runs/delethink-r1-1.5b-24k"
+    config.steps = 150
+    config.delethink.chunks = 23
+    config.model.init_from = "runs/delethink-r1-1.5b-24k"
     return config
 
 
 def fifteen_chunks() -> Config:
     config = released()
-    config.steps, config.delethink.chunks, config.delethink.budget = 500, 15, "context"
-    config.data.max_prompt_tokens, config.data.replacement = 1096, True
-    config.data.chat, config.data.prefill = False, "\n<think>\n"
-    config.algorithm.clip_high, config.algorithm.mini_batches = 0.2, 4  # 256 traces in each
+    config.steps = 500
+    config.delethink.chunks = 15
+    config.delethink.budget = "context"
+    config.data.max_prompt_tokens = 1096
+    config.data.replacement = True
+    config.data.chat = False
+    config.data.prefill = "\n<think>\n"
+    config.algorithm.clip_high = 0.2
+    config.algorithm.mini_batches = 4  # 256 traces in each
     config.memory.tokens_per_device = 16384
     config.kl = KLConfig(coef=0.001, estimator="k3", clamp=10.0)
     return config

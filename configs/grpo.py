@@ -37,8 +37,14 @@ CALCULATOR_PROMPT = (
 
 
 def get_config(preset: str = "") -> Config:
-    presets = {"": laptop, "dr-grpo": dr_grpo, "rloo": rloo, "cispo": cispo, "distill": distill}
-    presets["calculator"] = calculator
+    presets = {
+        "": laptop,
+        "dr-grpo": dr_grpo,
+        "rloo": rloo,
+        "cispo": cispo,
+        "distill": distill,
+        "calculator": calculator,
+    }
     for size in ("1.5B", "3B"):
         presets[f"qwen2.5-{size.lower()}-gsm8k"] = partial(on_gsm8k, size)
         presets[f"qwen2.5-{size.lower()}-math"] = partial(on_math, size)
@@ -54,27 +60,30 @@ def dr_grpo() -> Config:
 
 
 def rloo() -> Config:
-    """REINFORCE sums over a response's tokens; `constant` differs from that by a fixed factor."""
+    """RLOO. REINFORCE sums over a response's tokens; `constant` differs from that by a fixed factor."""
     return on_laptop(AlgorithmConfig(advantage="leave_one_out", reduction="constant"))
 
 
 def cispo() -> Config:
-    """With one update for each batch the ratio would always be 1, and nothing would be clipped."""
+    """CISPO in two mini-batches. With one update for each batch the ratio would be 1, and never clipped."""
     return on_laptop(AlgorithmConfig(objective="cispo", clip_low=1.0, clip_high=4.0, mini_batches=2))
 
 
 def distill() -> Config:
-    """With no baseline to estimate, each response may as well have a prompt of its own."""
+    """On-policy distillation. With no baseline to estimate, each response may as well have a prompt of its own."""
     config = on_laptop(AlgorithmConfig(advantage="none"))
-    config.distill.teacher, config.distill.estimator = "HuggingFaceTB/SmolLM2-360M-Instruct", "exact"
-    config.rollout.prompts_per_step, config.rollout.samples_per_prompt = 16, 1
+    config.distill.teacher = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    config.distill.estimator = "exact"
+    config.rollout.prompts_per_step = 16
+    config.rollout.samples_per_prompt = 1
     return config
 
 
 def calculator() -> Config:
     config = laptop()
     config.data.system_prompt = CALCULATOR_PROMPT
-    config.rollout.episode, config.rollout.episode_args = "calculator", {"max_calls": 1}
+    config.rollout.episode = "calculator"
+    config.rollout.episode_args = {"max_calls": 1}
     config.rollout.max_new_tokens = 64
     return config
 
@@ -90,7 +99,7 @@ def on_math(size: str) -> Config:
 
 
 def qwen(size: str, data: DataConfig) -> Config:
-    """The study's runs of 100 steps, with verl's defaults for what it leaves unset."""
+    """RLVRAMBench's runs of 100 steps, with verl's defaults for what it leaves unset."""
     data.shuffle = False
     return Config(
         steps=100,

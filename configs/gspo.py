@@ -20,19 +20,19 @@ def get_config(preset: str = "") -> Config:
 
 
 def gspo(mini_batches: int) -> AlgorithmConfig:
-    """A response's ratio is a geometric mean over its tokens, so it moves far less than a token's."""
+    """The paper's clip range. It is narrow because a response's ratio, a geometric mean, moves less than a token's."""
     return AlgorithmConfig(
         objective="gspo", clip_low=3e-4, clip_high=4e-4, reduction="trajectory_mean", mini_batches=mini_batches
     )
 
 
 def laptop() -> Config:
-    """With one update for each batch the ratio would always be 1, and this would be GRPO."""
+    """Two mini-batches. With one update for each batch the ratio would always be 1, and this would be GRPO."""
     return on_laptop(gspo(mini_batches=2))
 
 
 def qwen3_30b_a3b() -> Config:
-    """With no routing replay, which the paper shows that GSPO does not need."""
+    """DAPO's preset with GSPO's objective and no routing replay, which the paper shows that GSPO does not need."""
     config = load_config("dapo:qwen3-30b-a3b")
     config.algorithm = gspo(mini_batches=4)
     config.algorithm.regroup = True

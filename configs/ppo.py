@@ -31,8 +31,10 @@ def laptop() -> Config:
 
 def qwen_on_gsm8k() -> Config:
     config = load_config("grpo:qwen2.5-1.5b-gsm8k")
-    config.model.lora_rank, config.optimizer.learning_rate = 0, 1e-6
-    config.algorithm, config.kl = ppo(), KLConfig(coef=0.001, estimator="k1", placement="reward")
+    config.model.lora_rank = 0
+    config.optimizer.learning_rate = 1e-6
+    config.algorithm = ppo()
+    config.kl = KLConfig(coef=0.001, estimator="k1", placement="reward")
     config.algorithm.dual_clip = 3.0
     optimizer = OptimizerConfig(learning_rate=1e-5, weight_decay=0.01)
     config.critic = CriticConfig(enabled=True, value_clip=0.5, optimizer=optimizer)

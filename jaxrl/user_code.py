@@ -1,7 +1,9 @@
-"""Loading a function named as `file.py:function`."""
+"""Loads the user's reward, episode or objective, and says where in their code an error arose."""
 
+import functools
 import hashlib
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
@@ -9,15 +11,21 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from jaxrl.config.values import FunctionSpec
 from jaxrl.errors import UserError
 
 
-def load_function(spec: str) -> Callable[..., Any]:
-    """Runs each file once. As with a script, the file can import its neighbours."""
+def load_function(spec: FunctionSpec) -> Callable[..., Any]:
+    """The function that `file.py:function` names, or `spec` itself if it is a callable.
+
+    Each file runs once. As with a script, it can import its neighbours.
+    """
+    if not isinstance(spec, str):
+        return spec
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py") or not name:
         raise UserError(f"`{spec}` must have the form file.py:function.")
-    path = file_of(spec)
+    path = _named_file(spec)
     if not path.is_file():
         raise UserError(f"Cannot load {spec}: there is no file {path}.")
     function = getattr(_import_file(path), name, None)
@@ -26,24 +34,43 @@ def load_function(spec: str) -> Callable[..., Any]:
     return function
 
 
-def file_of(spec: str) -> Path:
+def file_of(spec: FunctionSpec) -> Path | None:
+    """The file that defines the function. None for a callable that is not written in Python."""
+    if isinstance(spec, str):
+        return _named_file(spec)
+    function = inspect.unwrap(spec)  # past decorators
+    if isinstance(function, functools.partial):
+        return file_of(function.func)
+    if not inspect.isroutine(function):
+        function = inspect.unwrap(type(function).__call__)
+    code = getattr(function, "__code__", None)
+    return Path(code.co_filename) if code else None
+
+
+def describe_error(error: BaseException, origin: FunctionSpec | Path | None) -> str:
+    """An exception in one line, with the last line of the user's file that it passed through.
+
+    `origin` is the user's function, as a setting holds it, or the Path of their file.
+    """
+    summary = f"{type(error).__name__}: {error}"
+    file = origin if origin is None or isinstance(origin, Path) else file_of(origin)
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == file]
+    return f"{summary} ({file.name}, line {lines[-1]})" if file and lines else summary
+
+
+def _named_file(spec: str) -> Path:
     return Path(spec.rpartition(":")[0]).expanduser().resolve()
 
 
-def describe_error(error: BaseException, file: str | Path) -> str:
-    """An exception in one line, with the last line of the user's file that it passed."""
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
-    return f"{type(error).__name__}: {error}" + (f" ({Path(file).name}, line {lines[-1]})" if lines else "")
-
-
 def _import_file(path: Path) -> ModuleType:
-    # A name of its own, so that a file called math.py replaces nothing.
+    # The module gets a name of its own, so that a file called math.py replaces nothing.
     name = f"jaxrl_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     try:

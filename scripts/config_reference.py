@@ -1,11 +1,14 @@
 """Prints docs/config.md from the dataclasses:  python scripts/config_reference.py > docs/config.md"""
 
+import dataclasses
+import itertools
 import json
 import typing
 from collections.abc import Iterator
 
 from jaxrl.appo_config import AppoConfig
 from jaxrl.config import Config, settings
+from jaxrl.config.values import DataSource, FunctionSpec
 
 INTRODUCTION = """\
 # Settings
@@ -39,21 +42,30 @@ def page() -> str:
 
 
 def tables(config: Config | AppoConfig, heading_prefix: str) -> Iterator[str]:
-    section = None
-    for key, spec, default in settings(config):
-        if section != (section := key.rpartition(".")[0]):
-            yield from [
-                "",
-                f"### {heading_prefix}{section or 'run'}",
-                "",
-                "| Key | Default | Meaning |",
-                "|---|---|---|",
-            ]
-        options = typing.get_args(spec.type) if typing.get_origin(spec.type) is typing.Literal else ()
-        choices = f" One of {', '.join(f'`{option}`' for option in options)}." if options else ""
-        listed = default and isinstance(default, tuple)  # shown as it is typed
-        shown = ",".join(map(str, default)) if listed else json.dumps(default).replace("null", "none")
-        yield f"| `{key}` | `{shown}` | {spec.metadata['doc']}{choices} |"
+    """Yields the lines of a heading and a table for each section."""
+    for section, entries in itertools.groupby(settings(config), key=lambda entry: entry[0].rpartition(".")[0]):
+        yield from ["", f"### {heading_prefix}{section or 'run'}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        for key, field, default in entries:
+            yield f"| `{key}` | `{as_typed(default)}` | {meaning(field)} |"
+
+
+def as_typed(value: object) -> str:
+    """A value as a flag would spell it."""
+    if isinstance(value, tuple) and value:
+        return ",".join(map(str, value))
+    return "none" if value is None else json.dumps(value)
+
+
+def meaning(field: dataclasses.Field) -> str:
+    doc = field.metadata["doc"]
+    if typing.get_origin(field.type) is typing.Literal:
+        choices = ", ".join(f"`{choice}`" for choice in typing.get_args(field.type))
+        return f"{doc} One of {choices}."
+    if field.type == FunctionSpec:
+        return f"{doc} In Python, also a [callable](recipes.md#callables-and-rows-in-memory)."
+    if field.type == DataSource:
+        return f"{doc} In Python, also [rows in memory](data.md#rows-in-memory)."
+    return doc
 
 
 if __name__ == "__main__":

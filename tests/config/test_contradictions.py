@@ -2,10 +2,10 @@
 
 import pytest
 
+from jaxrl.config.validation import config_warnings
 from jaxrl.errors import UserError
 from jaxrl.flags import load_config
 from jaxrl.learner.objective import importance_level
-from jaxrl.validation import doubts
 
 
 @pytest.mark.parametrize(
@@ -47,9 +47,9 @@ def test_a_contradiction_is_refused_with_its_reason(recipe, flags, message):
 
 def test_settings_that_do_nothing_are_named():
     config = load_config("delethink", ["--config.rollout.episode=single_turn", "--config.algorithm.objective=gspo"])
-    idle, clips = doubts(config)
+    idle, clips = config_warnings(config)
     assert "delethink.chunks" in idle and "3e-4" in clips
-    assert not list(doubts(load_config("delethink")))
+    assert not list(config_warnings(load_config("delethink")))
 
 
 def test_importance_settings_apply_at_staleness_0_too():

@@ -1,0 +1,31 @@
+"""Declares a setting of a config dataclass, and lists the settings of a config."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+T = TypeVar("T")
+
+
+def setting(
+    default: T, doc: str, *, low: float | None = None, above: float | None = None, high: float | None = None
+) -> T:
+    """A dataclass field with its line of the manual. `low` and `high` are inclusive bounds; `above` is exclusive."""
+    metadata = {"doc": doc, "low": low, "above": above, "high": high}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def settings(section: "DataclassInstance", prefix: str = "") -> Iterator[tuple[str, dataclasses.Field, object]]:
+    """Yields the dotted key, the field and the value of every setting, in the order of declaration."""
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        # The field's type counts too, since a reward given as a callable object may itself be a dataclass.
+        if dataclasses.is_dataclass(field.type) and dataclasses.is_dataclass(type(value)):
+            yield from settings(value, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, field, value

@@ -1,0 +1,114 @@
+"""Refuses settings of the wrong type or range, and warns of those that have no effect."""
+
+import math
+import re
+import reprlib
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+from jaxrl.config.appo import AppoConfig
+from jaxrl.config.conflicts import check_conflicts
+from jaxrl.config.fields import settings
+from jaxrl.config.language import Config, EvalSet
+from jaxrl.config.values import DataSource, FunctionSpec, is_rows_in_memory
+from jaxrl.errors import UserError
+
+
+def validate(config: Config | AppoConfig) -> None:
+    """Raises UserError for the first setting that has a bad value or contradicts another."""
+    _check_values(config)
+    if isinstance(config, Config):
+        for name, entry in config.eval.sets.items():
+            _check_eval_set(name, entry)
+    check_conflicts(config)
+
+
+def config_warnings(config: Config) -> Iterator[str]:
+    """Yields a warning for settings that are probably not meant. They are allowed, since an override may leave them."""
+    algorithm = config.algorithm
+    pairs = zip(settings(config), settings(Config()), strict=True)
+    changed = [key for (key, _, value), (_, _, default) in pairs if value != default]
+
+    def no_effect(requirement: str, *prefixes: str) -> Iterator[str]:
+        if keys := [key for key in changed if key.startswith(prefixes)]:
+            yield f"Without {requirement}, there is no effect from {', '.join(keys)}."
+
+    if config.rollout.episode != "delethink":
+        yield from no_effect("rollout.episode=delethink", "delethink.")
+    if not config.distill.teacher:
+        yield from no_effect("distill.teacher", "distill.")
+    if not config.kl.coef:
+        yield from no_effect("kl.coef", "kl.")
+    if not config.data.eval:
+        yield from no_effect("data.eval", "eval.sets")
+    if algorithm.advantage != "gae":
+        yield from no_effect("algorithm.advantage=gae", "algorithm.gamma", "algorithm.gae_lambda")
+    if algorithm.objective == "gspo" and min(algorithm.clip_low, algorithm.clip_high) >= 0.1:
+        yield "GSPO's ratio will hardly reach algorithm.clip_low or clip_high. Its paper uses 3e-4 and 4e-4."
+
+
+def _check_eval_set(name: str, entry: object) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
+        raise UserError(f"eval.sets: the name {name!r} may have only letters, digits, `_`, `.` and `-`.")
+    try:
+        eval_set = EvalSet.of(entry)
+    except TypeError:
+        keys = ", ".join(key for key, _, _ in settings(EvalSet()))
+        raise UserError(f"eval.sets.{name} must be a source, or an object with some of: {keys}.") from None
+    _check_values(eval_set, f"eval.sets.{name}.")
+    if not eval_set.source:
+        raise UserError(f"eval.sets.{name} needs a `source`.")
+
+
+def _check_values(section: Config | AppoConfig | EvalSet, prefix: str = "") -> None:
+    for key, field, value in settings(section, prefix):
+        if field.type == DataSource:
+            _check_source(key, value)
+        elif field.type == FunctionSpec:
+            _check_function(key, value)
+        else:
+            _check_type(key, field.type, value)
+        if isinstance(value, int | float):
+            _check_range(key, value, field.metadata)
+
+
+def _check_source(key: str, value: object) -> None:
+    if isinstance(value, str) or is_rows_in_memory(value):
+        return
+    found = reprlib.repr(value) if isinstance(value, list | tuple) else type(value).__name__
+    advice = ' Choose a split, as in data["train"].' if found == "DatasetDict" else ""
+    raise UserError(f"{key} must be a name, a list of dicts or a datasets.Dataset; got {found}.{advice}")
+
+
+def _check_function(key: str, value: object) -> None:
+    if not (isinstance(value, str) or callable(value)):
+        raise UserError(f"{key} must be a name or a callable; got {reprlib.repr(value)}.")
+
+
+def _check_type(key: str, kind: object, value: object) -> None:
+    origin = typing.get_origin(kind)
+    arguments = typing.get_args(kind)
+    if origin is Literal:
+        if value not in arguments:
+            raise UserError(f"{key} must be one of {', '.join(arguments)}; got {value!r}.")
+        return
+    allowed = [origin] if origin in (dict, tuple) else list(arguments or [kind])
+    if float in allowed:
+        allowed.append(int)
+    if tuple in allowed:
+        allowed.append(list)
+    if not isinstance(value, tuple(allowed)):
+        raise UserError(f"{key} must be of type {allowed[0].__name__}; got {value!r}.")
+
+
+def _check_range(key: str, value: float, bounds: Mapping[str, float | None]) -> None:
+    low, above, high = bounds["low"], bounds["above"], bounds["high"]
+    if not math.isfinite(value):
+        raise UserError(f"{key} must be finite; got {value}.")
+    if low is not None and value < low:
+        raise UserError(f"{key} must be at least {low}; got {value}.")
+    if above is not None and value <= above:
+        raise UserError(f"{key} must be above {above}; got {value}.")
+    if high is not None and value > high:
+        raise UserError(f"{key} must be at most {high}; got {value}.")
