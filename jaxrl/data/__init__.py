@@ -1,1 +1,1 @@
-"""Problems: files, columns and prompt templates."""
+"""Turns files, data sets and rows in memory into tokenised problems."""

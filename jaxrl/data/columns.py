@@ -1,90 +1,88 @@
-"""Finding a row's prompt and label, whatever the layout."""
+"""Finds a row's prompt and label, whatever their columns are called."""
 
-import json
-import math
 import re
-from collections.abc import Sequence
-from decimal import Decimal
-from typing import Any
+from collections.abc import Mapping, Sequence
 
+from jaxrl.data.cells import MISSING, as_json, as_plain, as_text
+from jaxrl.data.types import Row
 from jaxrl.errors import UserError
 
 # In order of preference.
 PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "query")
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "label", "target", "solution")
 
-MISSING: Any = object()
-
 # The last line of a worked solution in GSM8K's two styles.
 _FINAL_LINE = re.compile(r"(?:####(?!#)|\nA:)([^\n#]*)\Z")
 # What pandas, R, databases and spreadsheets write where there is no value. Not `Na` or `None`, which are answers.
 _NO_VALUE = re.compile(r"NaN|nan|NA|N/A|n/a|NULL|null|#N/A|#[A-Z/0]+[!?]")
-_NUMBER = re.compile(r"[-+]?(?:\d+|[1-9]\d{0,2}(?:[,\s]\d{3})+)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
-_FULL_WIDTH = {code + 0xFEE0: code for code in b"+-."}  # Decimal reads the digits of any script by itself.
 
 
-def fold(name: str) -> str:
+def canonical_name(column: str) -> str:
     """A column's name as it is compared: `Final Answer` is `final_answer`."""
-    return "_".join(name.lower().replace("-", " ").split())
+    return "_".join(column.lower().replace("-", " ").split())
 
 
-def lookup(row: Any, key: str) -> Any:
-    """The value under `key`, however that is spelled, or MISSING. Dots reach into nested columns."""
-    if not isinstance(row, dict):
+def lookup(row: object, key: str) -> object:
+    """The value under `key`, in any spelling of the same canonical name, or MISSING. Dots reach into nested columns."""
+    if not isinstance(row, Mapping):
         return MISSING
     if key in row:
         return row[key]
-    for name, value in row.items():
-        if fold(name) == fold(key):
+    wanted = canonical_name(key)
+    for column, value in row.items():
+        if canonical_name(str(column)) == wanted:
             return value
     outer, dot, inner = key.partition(".")
     return lookup(lookup(row, outer), inner) if dot else MISSING
 
 
-def find_column(row: dict[str, Any], names: Sequence[str]) -> str | None:
+def find_column(row: Row, names: Sequence[str]) -> str | None:
+    """The first of `names` that the row has."""
     return next((name for name in names if lookup(row, name) is not MISSING), None)
 
 
-def require_column(row: dict[str, Any], names: Sequence[str], place: str, advice: str = "") -> str:
+def require_column(row: Row, names: Sequence[str], place: str, advice: str = "") -> str:
+    """The first of `names` that the row has. If it has none, the error lists its columns and ends with `advice`."""
     if column := find_column(row, names):
         return column
     wanted = " or ".join(f"`{name}`" for name in names)
     raise UserError(f"{place}: no column {wanted}. The columns are: {', '.join(row):.300}. {advice}".strip())
 
 
-def read_label(row: dict[str, Any], column: str | None, place: str, *, required: bool) -> str:
-    """The label as text, empty if there is none. Only the user's own rewards can take one with structure."""
-    value = lookup(row, column) if column else MISSING
-    if value is MISSING and column and required:
-        require_column(row, [column], place)
-    if isinstance(value, list) and required and len(value) <= 1:
+def read_cell(row: Row, column: str, place: str) -> object:
+    """The value in a column that the row must have."""
+    return as_plain(lookup(row, require_column(row, [column], place)))
+
+
+def read_label(row: Row, column: str | None, place: str, *, required: bool) -> str:
+    """The label as text, empty if there is none.
+
+    `required` is for the built-in rewards, which need the column and one value in it. The user's own reward may go
+    without a label, and gets a list or a dict as JSON.
+    """
+    if not column:
+        return ""
+    if required:
+        return _label_for_built_in_reward(read_cell(row, column, place), column, place)
+    return _label_for_user_reward(as_plain(lookup(row, column)), place)
+
+
+def _label_for_built_in_reward(value: object, column: str, place: str) -> str:
+    if isinstance(value, list) and len(value) <= 1:
         value = value[0] if value else None
     if isinstance(value, list | dict):
-        if required:
-            raise UserError(f"{place}: the label in `{column}` must be text or a number; got {value!r:.60}.")
-        return json.dumps(value, ensure_ascii=False, default=str)
-    text = as_text(value).strip()
-    if final := _FINAL_LINE.search(text):
-        return final[1].strip()
-    if required:
-        return "" if _NO_VALUE.fullmatch(text) else text
+        raise UserError(f"{place}: the label in `{column}` must be text or a number; got {value!r:.60}.")
+    text = as_text(value, place).strip()
+    if final_line := _FINAL_LINE.search(text):
+        return final_line[1].strip()
+    return "" if _NO_VALUE.fullmatch(text) else text
+
+
+def _label_for_user_reward(value: object, place: str) -> str:
+    if isinstance(value, list | dict):
+        return as_json(value, place)
+    text = as_text(value, place).strip()
+    if final_line := _FINAL_LINE.search(text):
+        return final_line[1].strip()
     # pandas saves a column of whole numbers with a gap in it as 51.0. The built-in rewards allow for that themselves.
     return text.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", text) else text
-
-
-def plain_number(text: str) -> str | None:
-    """A number in its shortest plain digits, from such spellings as 025, 1,000, 51.0 and 1E+03. Else None."""
-    text = text.replace("\N{MINUS SIGN}", "-").translate(_FULL_WIDTH)
-    if not _NUMBER.fullmatch(text):
-        return None
-    digits = format(Decimal(re.sub(r"[,\s]", "", text)), "f")
-    return digits.rstrip("0").removesuffix(".") if "." in digits else digits
-
-
-def as_text(value: Any) -> str:
-    """A cell as a person would type it: 51.0 is `51`, and a null or NaN is empty."""
-    if value is None or value is MISSING or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, float):
-        return format(Decimal(repr(value)), "f").removesuffix(".0")
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

@@ -1,133 +1,200 @@
-"""Loading a source into tokenised problems, with a report of what was dropped or repeated."""
+"""Loads a source into tokenised problems, and reports the rows that were dropped or repeated."""
 
 import logging
 import tempfile
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
 from jaxrl.config import DataConfig
-from jaxrl.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, find_column, lookup, read_label, require_column
+from jaxrl.config.values import DataSource
+from jaxrl.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, find_column, read_cell, read_label, require_column
 from jaxrl.data.prompts import PromptRenderer, read_messages
-from jaxrl.data.repeats import SHOWN, PromptIndex, listed
-from jaxrl.data.sources import read_rows
+from jaxrl.data.repeats import MAX_EXAMPLES, PromptIndex, list_examples
+from jaxrl.data.sources import read_rows, source_name
 from jaxrl.data.store import Problems
-from jaxrl.data.types import Problem
+from jaxrl.data.types import PlacedRows, Problem, Row
 from jaxrl.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 log = logging.getLogger("jaxrl")
 
-_BATCH_ROWS, _BATCH_CHARS = 512, 1_000_000
+# The tokenizer gets prompts in batches, which end at whichever of these comes first.
+_BATCH_ROWS = 512
+_BATCH_CHARS = 1_000_000
 # Far above any tokenizer's rate. Longer text is dropped without the cost of tokenising it.
 _MAX_CHARS_PER_TOKEN = 256
 
 
 def load_problems(
-    source: str, split: Literal["train", "test"], config: DataConfig, tokenizer: Any, *, needs_answer: bool = True
+    source: DataSource,
+    split: Literal["train", "test"],
+    config: DataConfig,
+    tokenizer: "PreTrainedTokenizerBase",
+    *,
+    needs_answer: bool = True,
+    setting: str | None = None,
 ) -> Problems:
-    """`split` is the default for data sets and the built-in task. `needs_answer=False` keeps rows with no label."""
-    loader = _Loader(source, config, tokenizer, needs_answer)
+    """Reads, renders and tokenises a source's rows, and logs what was kept and dropped.
+
+    `split` is the default for data sets and the built-in task. `needs_answer=False` keeps rows with no label.
+    Messages call rows in memory by `setting`, the key that holds them: by default `data.train` or `data.eval`.
+    """
+    setting = setting or ("data.train" if split == "train" else "data.eval")
+    name = source_name(source, setting)
+    # The keys describe the user's data; the built-in task can still be the other source.
+    keys = DataConfig() if source == "arithmetic" else config
+    prompt_names = [keys.prompt_key] if keys.prompt_key else PROMPT_COLUMNS
+    answer_names = [keys.answer_key] if keys.answer_key else ANSWER_COLUMNS
+    loader = _Loader(name, PromptRenderer(config, tokenizer), config.max_prompt_tokens, needs_answer)
+
+    rows = read_rows(source, split, [*prompt_names, *answer_names], setting)
+    place, first_row = next(rows)
+    prompt_column = require_column(first_row, prompt_names, place, "Name the prompt's with data.prompt_key.")
+    if needs_answer or keys.answer_key:
+        require_column(first_row, answer_names, place, "Name the label's with data.answer_key.")
+    columns = _Columns(prompt_column, find_column(first_row, answer_names), answer_names)
+
     try:
-        problems = Problems(loader.problems(split), loader.prompts)
+        problems = Problems(loader.problems(chain([(place, first_row)], rows), columns), loader.prompts)
     except OSError as error:  # The source's own errors are UserErrors by now.
         raise UserError(
-            f"Cannot keep the problems of {source} in {tempfile.gettempdir()}: {error}. Set TMPDIR to another folder."
+            f"Cannot keep the problems of {name} in {tempfile.gettempdir()}: {error}. Set TMPDIR to another folder."
         ) from None
-    problems.dropped = loader.dropped[loader.too_long]
-    dropped = [f"{count:,} {why} ({listed(loader.examples[why], count)})" for why, count in loader.dropped.items()]
-    if not problems:
-        raise UserError(f"{source}: no problem is left after dropping {' and '.join(dropped)}.")
-    log.info(
-        f"{source}: {len(problems):,} problems ({loader.columns}), longest prompt {problems.longest_prompt} tokens."
-    )
-    for line in dropped:
-        log.warning(f"{source}: dropped {line}.")
-    if loader.unlabelled:
-        log.warning(f"{source}: {loader.unlabelled:,} row(s) have an empty label, such as {loader.first_unlabelled}.")
-    problems.prompts.warn_of_repeats()
+    problems.dropped = loader.too_long_count
+    loader.report(problems, columns)
     return problems
 
 
-class _Rendered(NamedTuple):
+class _Columns(NamedTuple):
+    """The columns that the first row has. If it has no label, each later row may have one of `answer_names`."""
+
+    prompt: str
+    answer: str | None
+    answer_names: Sequence[str]
+
+
+class _RenderedRow(NamedTuple):
     number: int
     place: str
-    text: str
+    prompt: str
     answer: str
-    row: dict[str, Any]
+    row: Row
+
+
+@dataclass
+class _Tally:
+    """A count of rows, with the places of the first few."""
+
+    count: int = 0
+    places: list[str] = field(default_factory=list)
+
+    def add(self, place: str) -> None:
+        self.count += 1
+        if self.count <= MAX_EXAMPLES:
+            self.places.append(place)
 
 
 class _Loader:
-    """One pass over a source, which leaves behind what the report needs."""
+    """Makes problems in one pass over a source, and counts what the report needs."""
 
-    def __init__(self, source: str, config: DataConfig, tokenizer: Any, needs_answer: bool) -> None:
-        self._source, self._config, self._needs_answer = source, config, needs_answer
-        self._renderer = PromptRenderer(config, tokenizer)
-        self.too_long = f"with a prompt longer than data.max_prompt_tokens={config.max_prompt_tokens}"
-        self.columns, self.unlabelled, self.first_unlabelled = "", 0, ""
-        self.dropped: Counter[str] = Counter()  # By reason, as are the examples.
-        self.examples: dict[str, list[str]] = defaultdict(list)
-        self.prompts = PromptIndex(source)
+    def __init__(self, name: str, renderer: PromptRenderer, max_prompt_tokens: int, needs_answer: bool) -> None:
+        self.prompts = PromptIndex(name)
+        self._name = name
+        self._renderer = renderer
+        self._max_prompt_tokens = max_prompt_tokens
+        self._needs_answer = needs_answer
+        self._too_long = f"with a prompt longer than data.max_prompt_tokens={max_prompt_tokens}"
+        self._dropped: defaultdict[str, _Tally] = defaultdict(_Tally)  # by reason
+        self._unlabelled = _Tally()
 
-    def problems(self, split: str) -> Iterator[Problem]:
-        batch, chars = [], 0
-        for entry in self._rendered(split):
-            batch.append(entry)
-            chars += len(entry.text)
-            if len(batch) == _BATCH_ROWS or chars > _BATCH_CHARS:
-                yield from self._tokenised(batch)
-                batch, chars = [], 0
-        if batch:
-            yield from self._tokenised(batch)
+    @property
+    def too_long_count(self) -> int:
+        return self._dropped.get(self._too_long, _Tally()).count
 
-    def _rendered(self, split: str) -> Iterator[_Rendered]:
-        source, config = self._source, self._config
-        # The keys describe the user's files; the built-in task can still be the other source.
-        prompt_key, answer_key = ("", "") if source == "arithmetic" else (config.prompt_key, config.answer_key)
-        prompt_names = [prompt_key] if prompt_key else PROMPT_COLUMNS
-        answer_names = [answer_key] if answer_key else ANSWER_COLUMNS
-        rows = read_rows(source, split, [*prompt_names, *answer_names])
-        where, first = next(rows)
-        prompt_column = require_column(first, prompt_names, where, "Name the prompt's with data.prompt_key.")
-        if self._needs_answer or answer_key:
-            require_column(first, answer_names, where, "Name the label's with data.answer_key.")
-        answer_column = find_column(first, answer_names)
-        self.columns = f"prompt `{prompt_column}`, " + (f"label `{answer_column}`" if answer_column else "no label")
+    def problems(self, rows: PlacedRows, columns: _Columns) -> Iterator[Problem]:
+        for batch in _batches(self._render(rows, columns)):
+            yield from self._tokenise(batch)
 
-        for index, (place, row) in enumerate(chain([(where, first)], rows)):
-            messages = read_messages(lookup(row, require_column(row, [prompt_column], place)), place)
-            answer = read_label(
-                row, answer_column or find_column(row, answer_names), place, required=self._needs_answer
-            )
+    def report(self, problems: Problems, columns: _Columns) -> None:
+        """Logs what was loaded and warns of the rest. Raises UserError if nothing is left."""
+        name = self._name
+        dropped = [
+            f"{tally.count:,} {reason} ({list_examples(tally.places, tally.count)})"
+            for reason, tally in self._dropped.items()
+        ]
+        if not problems:
+            raise UserError(f"{name}: no problem is left after dropping {' and '.join(dropped)}.")
+        label = f"label `{columns.answer}`" if columns.answer else "no label"
+        log.info(
+            f"{name}: {len(problems):,} problems (prompt `{columns.prompt}`, {label}), "
+            f"longest prompt {problems.longest_prompt} tokens."
+        )
+        for line in dropped:
+            log.warning(f"{name}: dropped {line}.")
+        unlabelled = self._unlabelled
+        if unlabelled.count:
+            log.warning(f"{name}: {unlabelled.count:,} row(s) have an empty label, such as {unlabelled.places[0]}.")
+        self.prompts.warn_of_repeats()
+
+    def _render(self, rows: PlacedRows, columns: _Columns) -> Iterator[_RenderedRow]:
+        for number, (place, row) in enumerate(rows):
+            messages = read_messages(read_cell(row, columns.prompt, place), place)
+            answer_column = columns.answer or find_column(row, columns.answer_names)
+            answer = read_label(row, answer_column, place, required=self._needs_answer)
             if not messages:
                 self._drop(place, "with an empty prompt")
-            elif self._needs_answer and not answer:
+                continue
+            if self._needs_answer and not answer:
                 self._drop(place, "with an empty label")
-            elif len(text := self._renderer.render(messages, place)) > config.max_prompt_tokens * _MAX_CHARS_PER_TOKEN:
-                self._drop(place, self.too_long)
-            else:
-                try:
-                    (text + answer).encode()
-                except UnicodeError as error:
-                    raise UserError(f"{place}: the text has half of a Unicode character ({error}).") from None
-                if answer_column and not answer:
-                    self.unlabelled, self.first_unlabelled = self.unlabelled + 1, self.first_unlabelled or place
-                yield _Rendered(index, place, text, answer, row)
+                continue
+            prompt = self._renderer.render(messages, place)
+            if len(prompt) > self._max_prompt_tokens * _MAX_CHARS_PER_TOKEN:
+                self._drop(place, self._too_long)
+                continue
+            _refuse_lone_surrogates(prompt + answer, place)
+            if columns.answer and not answer:
+                self._unlabelled.add(place)
+            yield _RenderedRow(number, place, prompt, answer, row)
 
-    def _tokenised(self, batch: list[_Rendered]) -> Iterator[Problem]:
-        encoded = self._renderer.encode([entry.text for entry in batch])
-        for (index, place, text, answer, row), tokens in zip(batch, encoded, strict=True):
+    def _tokenise(self, batch: list[_RenderedRow]) -> Iterator[Problem]:
+        encoded = self._renderer.encode([rendered.prompt for rendered in batch])
+        for rendered, tokens in zip(batch, encoded, strict=True):
             if not tokens:
-                self._drop(place, "with an empty prompt")
-            elif len(tokens) > self._config.max_prompt_tokens:
-                self._drop(place, self.too_long)
+                self._drop(rendered.place, "with an empty prompt")
+            elif len(tokens) > self._max_prompt_tokens:
+                self._drop(rendered.place, self._too_long)
             else:
-                self.prompts.add(index, text, answer)
-                yield Problem(index, np.array(tokens, np.int32), answer, row)
+                self.prompts.add(rendered.number, rendered.prompt, rendered.answer)
+                yield Problem(rendered.number, np.array(tokens, np.int32), rendered.answer, rendered.row)
 
-    def _drop(self, place: str, why: str) -> None:
-        self.dropped[why] += 1
-        if self.dropped[why] <= SHOWN:
-            self.examples[why].append(place.removeprefix(f"{self._source}, ").replace(", ", " "))
+    def _drop(self, place: str, reason: str) -> None:
+        # The warning names the source once, and separates its examples with commas.
+        self._dropped[reason].add(place.removeprefix(f"{self._name}, ").replace(", ", " "))
+
+
+def _batches(rows: Iterable[_RenderedRow]) -> Iterator[list[_RenderedRow]]:
+    batch = []
+    characters = 0
+    for rendered in rows:
+        batch.append(rendered)
+        characters += len(rendered.prompt)
+        if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARS:
+            yield batch
+            batch = []
+            characters = 0
+    if batch:
+        yield batch
+
+
+def _refuse_lone_surrogates(text: str, place: str) -> None:
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise UserError(f"{place}: the text has half of a Unicode character ({error}).") from None

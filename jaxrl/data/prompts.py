@@ -1,36 +1,37 @@
-"""From a row's question or message list to prompt tokens."""
+"""Turns a row's question or list of messages into the prompt's text and tokens."""
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxrl.config import DataConfig
-from jaxrl.data.columns import as_text
+from jaxrl.data.cells import as_text
 from jaxrl.errors import UserError
 
-Messages = list[dict[str, Any]]
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
-def read_messages(value: Any, place: str) -> Messages:
-    """A prompt cell as a list of messages, empty if the cell is."""
-    if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):  # The only way for a CSV cell to hold a list.
+def read_messages(cell: object, place: str) -> list[dict[str, object]]:
+    """A prompt's cell as a list of messages, each with `role` and `content` as text. It is empty if the cell is."""
+    if isinstance(cell, str) and _MESSAGES_AS_TEXT.match(cell):  # The only way for a CSV cell to hold a list.
         try:
-            value = json.loads(value)
+            cell = json.loads(cell)
         except (ValueError, RecursionError):
             raise UserError(f"{place}: the prompt looks like a list of messages but is not valid JSON.") from None
-    if not isinstance(value, list | dict):
-        value = [{"role": "user", "content": as_text(value)}]
-    if not isinstance(value, list) or not all(map(_is_message, value)):
+    messages = cell if isinstance(cell, list | dict) else [{"role": "user", "content": as_text(cell, place)}]
+    if not isinstance(messages, list) or not all(map(_is_message, messages)):
         raise UserError(
             f"{place}: a prompt must be text, or a list of messages with `role` and `content` as text; "
-            f"got {value!r:.80}."
+            f"got {cell!r:.80}."
         )
-    if not any(message["content"].strip() for message in value):
+    if not any(message["content"].strip() for message in messages):
         return []
-    roles = [message["role"].strip().lower() for message in value]
+    roles = [message["role"].strip().lower() for message in messages]
     if roles[-1] == "assistant" or "user" not in roles:
         raise UserError(
             f"{place}: a prompt needs a `user` message and cannot end with the assistant's; its roles are "
@@ -38,17 +39,19 @@ def read_messages(value: Any, place: str) -> Messages:
         )
     # Arrow fills in a null for each key that only other messages have.
     return [
-        {key: item for key, item in message.items() if item is not None} | {"role": role}
-        for message, role in zip(value, roles, strict=True)
+        {key: value for key, value in message.items() if value is not None} | {"role": role}
+        for message, role in zip(messages, roles, strict=True)
     ]
 
 
-def _is_message(value: Any) -> bool:
+def _is_message(value: object) -> bool:
     return isinstance(value, dict) and isinstance(value.get("role"), str) and isinstance(value.get("content"), str)
 
 
 class PromptRenderer:
-    def __init__(self, config: DataConfig, tokenizer: Any) -> None:
+    """Applies the prompt settings of `data` and the chat template to messages, and tokenises the result."""
+
+    def __init__(self, config: DataConfig, tokenizer: "PreTrainedTokenizerBase") -> None:
         if "{prompt}" not in config.prompt_template:
             raise UserError("data.prompt_template must contain {prompt}, which stands for the question.")
         if not config.chat and (config.chat_template or config.template_args):
@@ -59,23 +62,25 @@ class PromptRenderer:
             self._template = Path(config.chat_template).read_text("utf-8-sig") if config.chat_template else None
         except (OSError, UnicodeError) as error:
             raise UserError(f"Cannot read data.chat_template: {error}") from None
-        self._config, self._tokenizer = config, tokenizer
-        # Some tokenizers name a BOS token that their model never saw at the start of plain text.
+        self._config = config
+        self._tokenizer = tokenizer
         self._bos = tokenizer.bos_token_id
+        # Some tokenizers name a BOS token that their model never saw at the start of plain text.
         self._adds_bos = tokenizer("a")["input_ids"][0] == self._bos
 
-    def render(self, messages: Messages, place: str) -> str:
+    def render(self, messages: Sequence[Mapping[str, object]], place: str) -> str:
+        """The text that the model continues. `place` names the row in an error."""
         config = self._config
-        messages = [dict(message) for message in messages]
-        question = next(message for message in reversed(messages) if message["role"] == "user")
-        question["content"] = config.prompt_template.replace("{prompt}", question["content"])
-        if config.system_prompt and all(message["role"] != "system" for message in messages):
-            messages.insert(0, {"role": "system", "content": config.system_prompt})
+        chat = [dict(message) for message in messages]
+        question = next(message for message in reversed(chat) if message["role"] == "user")
+        question["content"] = config.prompt_template.replace("{prompt}", str(question["content"]))
+        if config.system_prompt and all(message["role"] != "system" for message in chat):
+            chat.insert(0, {"role": "system", "content": config.system_prompt})
         if not config.chat:
-            return "\n\n".join(message["content"] for message in messages) + config.prefill
+            return "\n\n".join(str(message["content"]) for message in chat) + config.prefill
         try:
             text = self._tokenizer.apply_chat_template(
-                messages,
+                chat,
                 chat_template=self._template,
                 add_generation_prompt=True,
                 tokenize=False,
@@ -88,6 +93,7 @@ class PromptRenderer:
         return text + config.prefill
 
     def encode(self, texts: list[str]) -> list[list[int]]:
+        """The tokens of each text, with one BOS token if the tokenizer or the template adds any, and no EOS token."""
         encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return [self._with_one_bos(tokens) for tokens in encoded["input_ids"]]
 

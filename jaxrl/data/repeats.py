@@ -7,7 +7,7 @@ import numpy as np
 
 log = logging.getLogger("jaxrl")
 
-SHOWN = 5  # examples in a warning
+MAX_EXAMPLES = 5  # in one warning
 
 
 class PromptIndex:
@@ -15,39 +15,51 @@ class PromptIndex:
 
     def __init__(self, source: str) -> None:
         self._source = source
-        self._rows, self._exact, self._loose, self._labels = (array("q") for _ in range(4))
+        self._row_numbers = array("q")
+        self._prompt_hashes = array("q")
+        self._loose_prompt_hashes = array("q")  # ignoring letter case and white space
+        self._label_hashes = array("q")
 
-    def add(self, row: int, prompt: str, label: str) -> None:
-        self._rows.append(row)
-        self._exact.append(hash(prompt))
-        self._loose.append(hash("".join(prompt.casefold().split())))
-        self._labels.append(hash(label))
+    def add(self, row_number: int, prompt: str, label: str) -> None:
+        self._row_numbers.append(row_number)
+        self._prompt_hashes.append(hash(prompt))
+        self._loose_prompt_hashes.append(hash("".join(prompt.casefold().split())))
+        self._label_hashes.append(hash(label))
 
     def warn_of_repeats(self) -> None:
-        rows, labels = np.asarray(self._rows), np.asarray(self._labels)
-        _, first, group = np.unique(self._exact, return_index=True, return_inverse=True)
-        original = first[group]
+        """Warns of rows with the prompt of an earlier row, and of those among them whose label differs."""
+        row_numbers = np.asarray(self._row_numbers)
+        labels = np.asarray(self._label_hashes)
+        _, first_position, prompt_id = np.unique(self._prompt_hashes, return_index=True, return_inverse=True)
+        original = first_position[prompt_id]  # for each position, the first one with the same prompt
 
         def examples(positions: np.ndarray) -> str:
-            pairs = [f"{rows[original[position]]} and {rows[position]}" for position in positions[:SHOWN]]
-            return f"rows {listed(pairs, len(positions))}"
+            pairs = [f"{row_numbers[original[each]]} and {row_numbers[each]}" for each in positions[:MAX_EXAMPLES]]
+            return f"rows {list_examples(pairs, len(positions))}"
 
-        if len(repeats := np.flatnonzero(original != np.arange(len(rows)))):
+        repeats = np.flatnonzero(original != np.arange(len(original)))
+        if len(repeats):
             log.warning(f"{self._source}: kept {len(repeats):,} duplicates of an earlier prompt ({examples(repeats)}).")
-        if len(conflicts := np.flatnonzero(labels != labels[original])):
-            count = len(np.unique(group[conflicts]))
+        conflicts = np.flatnonzero(labels != labels[original])
+        if len(conflicts):
+            count = len(np.unique(prompt_id[conflicts]))
             log.warning(f"{self._source}: conflicting labels for {count:,} of the prompts ({examples(conflicts)}).")
 
     def warn_if_trained_on(self, training: "PromptIndex", setting: str) -> None:
-        """`setting` names this evaluation set."""
-        if len(rows := np.asarray(self._rows)[np.isin(self._loose, training._loose)]):
-            log.warning(
-                f"{len(rows):,} of the {len(self._rows):,} evaluation prompts in {self._source} "
-                f"(row{'s' * (len(rows) > 1)} {listed(list(map(str, rows[:SHOWN])), len(rows))}) are also in the "
-                f"training set, {training._source}, so their accuracy is not held out. "
-                f"Remove them from data.train, or change {setting}."
-            )
+        """Warns of prompts in this evaluation set, which `setting` names, that the training set has too."""
+        is_trained_on = np.isin(self._loose_prompt_hashes, training._loose_prompt_hashes)
+        leaked = np.asarray(self._row_numbers)[is_trained_on]
+        if not len(leaked):
+            return
+        noun = "row" if len(leaked) == 1 else "rows"
+        examples = list_examples([str(number) for number in leaked[:MAX_EXAMPLES]], len(leaked))
+        log.warning(
+            f"{len(leaked):,} of the {len(self._row_numbers):,} evaluation prompts in {self._source} "
+            f"({noun} {examples}) are also in the training set, {training._source}, so their accuracy is not held out. "
+            f"Remove them from data.train, or change {setting}."
+        )
 
 
-def listed(examples: list[str], total: int) -> str:
-    return ", ".join(examples) + ", ..." * (total > len(examples))
+def list_examples(examples: list[str], total: int) -> str:
+    """Joins the examples with commas, and ends with `...` if there are more in all."""
+    return ", ".join([*examples, "..."] if total > len(examples) else examples)

@@ -1,14 +1,21 @@
-"""What passes between the data layer and the rest of the trainer."""
+"""What passes between the readers of data, and from them to the rest of the trainer."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+Row = dict[str, object]
+# Each row comes with its place, in words for a message: `train.jsonl, line 3` or `data.train, row 2`.
+PlacedRows = Iterator[tuple[str, Row]]
+
 
 @dataclass(frozen=True)
 class Problem:
+    """A row of the data with its prompt tokenised. An episode starts from one."""
+
     index: int  # Row number in the source, from 0.
     tokens: np.ndarray  # The rendered prompt: int32, at least one token.
-    answer: str
-    row: dict[str, Any]  # The whole source row.
+    answer: str  # The label; empty if there is none.
+    row: dict[str, Any]  # The whole source row, whose types only the user knows.

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jaxrl.config import DataConfig
-from jaxrl.data import text_files
+from jaxrl.data import json_files
 from jaxrl.data.problems import load_problems
 from jaxrl.data.sources import is_hub_name
 from jaxrl.errors import UserError
@@ -133,16 +133,16 @@ def test_json_reads_the_same_wherever_a_chunk_ends(monkeypatch, indent):
     rows = [{"a": [-float("inf"), 1.5e-7, None, True], "b": 'é😀 "], \\' * 4, "c": {"d": 10**30}}, {}, {"e": ""}]
     text = json.dumps(rows, indent=indent)
     for size in range(1, len(text) + 1):
-        monkeypatch.setattr(text_files, "_CHUNK_CHARS", size)
-        places, read = zip(*text_files.json_rows(io.StringIO(text), "a"), strict=True)
+        monkeypatch.setattr(json_files, "_CHUNK_CHARS", size)
+        places, read = zip(*json_files.json_rows(io.StringIO(text), "a"), strict=True)
         assert list(read) == json.loads(text)
         assert places[2] == f"a, line {len(text.splitlines()) - 3 if indent else 1}, row 2"
 
 
 def test_a_json_array_is_not_read_whole_even_to_refuse_it(monkeypatch):
-    monkeypatch.setattr(text_files, "_CHUNK_CHARS", 100)
+    monkeypatch.setattr(json_files, "_CHUNK_CHARS", 100)
     file = io.StringIO('[{"a": 1}, {oops}' + ', {"a": 1}' * 1000 + "]")
-    rows = text_files.json_rows(file, "a")
+    rows = json_files.json_rows(file, "a")
     assert next(rows)[1] == {"a": 1}
     with pytest.raises(UserError, match="row 1: not valid JSON"):
         next(rows)
@@ -205,6 +205,16 @@ def test_verl_parquet_keeps_the_whole_row_and_prints_nothing(load, pairs, tmp_pa
     assert pairs(problems) == CLEAN
     assert [problem.row for problem in problems] == rows
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("column", ["question", "answer"])
+def test_bytes_in_parquet_are_read_as_utf8_or_refused(load, pairs, tmp_path, column):
+    good = {"question": "é".encode(), "answer": b"025"}
+    pq.write_table(pa.Table.from_pylist([good]), tmp_path / "good.parquet")
+    assert pairs(load("good.parquet")) == [("é", "025")]
+    pq.write_table(pa.Table.from_pylist([good, good | {column: b"caf\xe9"}]), tmp_path / "bad.parquet")
+    with pytest.raises(UserError, match=r"bad.parquet, row 1: .*not UTF-8 text, near 'caf\\xe9'"):
+        load("bad.parquet")
 
 
 def test_a_data_set_takes_a_subset_and_a_split(load, tmp_path):
