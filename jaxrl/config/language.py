@@ -64,7 +64,7 @@ class RolloutConfig:
     top_k: int = setting(0, "Sample from this many likeliest tokens; 0 for all.", low=0)
     stop_tokens: tuple[str, ...] = setting((), "Tokens, as text or ids, that end a response besides the model's own.")
     slots: int = setting(
-        0, "Most responses decoded at once over all devices; 0 for a step's worth, up to 256 a data shard.", low=0
+        0, "Most responses decoded at once over all devices; 0 for as many as help.", low=0
     )
     cache_gib: float = setting(0.0, "The embedded sampler's cache on each device; 0 for what it needs and fits.", low=0)
     shard_weights: bool = setting(False, "Split the sampler's weights over more devices than `mesh` does: smaller.")

@@ -2,10 +2,11 @@
 
 import re
 
-from jaxrl.data.columns import plain_number
+from jaxrl.rewards.spellings import plain_number
 from jaxrl.rewards.types import Response
 
 _LAST_ANSWER = re.compile(r".*answer\s*:\s*([^\n]*)", re.IGNORECASE | re.DOTALL)
+_SEARCHED_CHARS = 300  # at the end of the response
 # Deleted in this order. The words are Minerva's (arXiv 2206.14858), odd ones included, so that scores compare.
 _DELETED = (
     *("an ", "a ", r"\$", r"\ ", " "),
@@ -17,7 +18,8 @@ _DELETED = (
 
 
 def dapo_math(response: Response) -> float:
-    found = _LAST_ANSWER.match(response.text[-300:])
+    """1 if the answer and the label are the same text once normalised, and otherwise -1."""
+    found = _LAST_ANSWER.match(response.text[-_SEARCHED_CHARS:])
     label = normalise(response.answer)
     # Data sets and spreadsheets store 25 as 025, 25.0 or 2.5E+01.
     accepted = {label, plain_number(label)} - {""}
@@ -25,6 +27,7 @@ def dapo_math(response: Response) -> float:
 
 
 def normalise(answer: str) -> str:
+    """Strips an answer of all up to its last `=`, and of spaces, units, LaTeX wrappers and thousands commas."""
     answer = answer.rpartition("=")[2]
     for piece in _DELETED:
         answer = answer.replace(piece, "")
@@ -35,4 +38,5 @@ def normalise(answer: str) -> str:
     answer = re.sub(r"frac([^{])(.)", r"frac{\1}{\2}", answer)
     answer = re.sub(r"sqrt([^{])", r"sqrt{\1}", answer)
     answer = answer.replace("$", "").strip()
-    return answer.replace(",", "") if answer.replace(",", "").isdigit() else answer
+    digits = answer.replace(",", "")
+    return digits if digits.isdigit() else answer

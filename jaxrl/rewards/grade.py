@@ -1,4 +1,4 @@
-"""`jaxrl grade`: a reward's verdict on each row of a file."""
+"""`jaxrl grade`: prints a reward's score for each row of a file."""
 
 import asyncio
 import contextlib
@@ -7,10 +7,11 @@ import sys
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator
 from itertools import chain
-from typing import Any, TextIO
+from typing import TextIO
 
 from jaxrl.config import RewardConfig
-from jaxrl.data.columns import ANSWER_COLUMNS, as_text, find_column, lookup, read_label, require_column
+from jaxrl.data.cells import as_text
+from jaxrl.data.columns import ANSWER_COLUMNS, find_column, lookup, read_cell, read_label, require_column
 from jaxrl.data.sources import read_rows
 from jaxrl.errors import UserError
 from jaxrl.rewards.scoring import RewardFailed, Scorer
@@ -25,32 +26,32 @@ def grade_file(path: str, config: RewardConfig) -> int:
     # What a user's reward prints must not mix with the verdicts.
     with contextlib.redirect_stdout(sys.stderr), contextlib.closing(Scorer(config)) as scorer:
         # A first pass refuses a bad file before anything is printed.
-        total = sum(1 for _ in _responses(path, scorer.needs_answer))
-        scores = _in_order(scorer, _responses(path, scorer.needs_answer), window=4 * config.concurrency)
+        total = sum(1 for _ in _read_responses(path, scorer.needs_answer))
+        scores = _score_in_order(scorer, _read_responses(path, scorer.needs_answer), window=4 * config.concurrency)
         correct, failed = asyncio.run(_print_scores(scores, out))
     print(f"{correct:,} of {total:,} correct ({correct / total:.1%}); {failed:,} could not be scored.", file=sys.stderr)
     return failed
 
 
-def _responses(path: str, needs_answer: bool) -> Iterator[Response]:
+def _read_responses(path: str, needs_answer: bool) -> Iterator[Response]:
     rows = read_rows(path, "test", [*RESPONSE_COLUMNS, *ANSWER_COLUMNS])
     first_place, first = next(rows)
     column = require_column(first, RESPONSE_COLUMNS, first_place)
     answer_column = require_column(first, ANSWER_COLUMNS, first_place) if needs_answer else None
     for place, row in chain([(first_place, first)], rows):
-        text = lookup(row, require_column(row, [column], place))
+        text = read_cell(row, column, place)
         if isinstance(text, list | dict):
             raise UserError(f"{place}: `{column}` must be text; got {text!r:.60}.")
         yield Response(
-            text=as_text(text),
-            tokens=_tokens(lookup(row, "tokens"), place),
-            finish_reason=as_text(lookup(row, "finish_reason")).strip().lower() or "stop",
+            text=as_text(text, place),
+            tokens=_read_tokens(lookup(row, "tokens"), place),
+            finish_reason=as_text(lookup(row, "finish_reason"), place).strip().lower() or "stop",
             answer=read_label(row, answer_column or find_column(row, ANSWER_COLUMNS), place, required=needs_answer),
             row=row,
         )
 
 
-def _tokens(cell: Any, place: str) -> list[int]:
+def _read_tokens(cell: object, place: str) -> list[int]:
     if isinstance(cell, str) and cell.startswith("["):  # The only way for a CSV cell to hold a list.
         try:
             return json.loads(cell)
@@ -60,12 +61,15 @@ def _tokens(cell: Any, place: str) -> list[int]:
 
 
 async def _print_scores(scores: AsyncIterator[Score | RewardFailed], out: TextIO) -> tuple[int, int]:
-    correct = failed = 0
+    """Returns the numbers of correct responses and of failures."""
+    correct = 0
+    failed = 0
     async for score in scores:
-        line: dict[str, Any]
+        line: dict[str, object]
         if isinstance(score, Score):
             line = {"correct": score.correct, "reward": score.reward, **score.parts}
-            correct += score.correct
+            if score.correct:
+                correct += 1
         else:
             line = {"correct": False, "reward": None, "error": str(score)}
             failed += 1
@@ -73,7 +77,11 @@ async def _print_scores(scores: AsyncIterator[Score | RewardFailed], out: TextIO
     return correct, failed
 
 
-async def _in_order(scorer: Scorer, responses: Iterable[Response], window: int) -> AsyncIterator[Score | RewardFailed]:
+async def _score_in_order(
+    scorer: Scorer, responses: Iterable[Response], window: int
+) -> AsyncIterator[Score | RewardFailed]:
+    """Yields a score or a failure for each response, in order, with at most `window` of them pending."""
+
     async def score(response: Response) -> Score | RewardFailed:
         if scorer.needs_answer and not response.answer:
             return RewardFailed("the label is empty")

@@ -14,12 +14,13 @@ _MEMORY_BYTES = 4 << 30
 def main() -> None:
     # Stuck inside one huge multiplication, Python runs neither threads nor handlers: only the kernel can end it.
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Die with the parent.
         if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
             resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     logging.disable()  # math-verify warns that its own time-outs are off.
-    replies, sys.stdout = sys.stdout, sys.stderr
+    replies = sys.stdout
+    sys.stdout = sys.stderr  # What a library prints must not be taken for a reply.
 
     import sympy.core.random
 

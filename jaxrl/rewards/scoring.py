@@ -1,4 +1,4 @@
-"""Running a reward with bounded concurrency, a time-out and retries."""
+"""Runs a reward with bounded concurrency, a time-out and retries."""
 
 import asyncio
 import inspect
@@ -6,16 +6,17 @@ import math
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 from jaxrl.config import RewardConfig
+from jaxrl.config.values import function_name, is_user_function
 from jaxrl.errors import UserError
 from jaxrl.rewards.dapo_math import dapo_math
 from jaxrl.rewards.function_runner import BlockedLoop, FunctionRunner
 from jaxrl.rewards.math_pool import MathPool, ThinkMathPool
 from jaxrl.rewards.threads import start_loop
 from jaxrl.rewards.types import Response, Score
-from jaxrl.user_code import file_of, load_function
+from jaxrl.user_code import load_function
 
 BUILT_IN: dict[str, Callable[[], MathPool | FunctionRunner]] = {
     "math": MathPool,
@@ -29,10 +30,13 @@ class RewardFailed(Exception):
 
 
 class Scorer:
-    """Scores on an event loop of its own, so callers may come from any thread and a busy one causes no time-out."""
+    """Scores responses with the reward that a RewardConfig names or holds. Close it to end its workers.
+
+    It has an event loop of its own, so callers may come from any thread, and a busy caller causes no time-out.
+    """
 
     def __init__(self, config: RewardConfig) -> None:
-        self.needs_answer = config.name in BUILT_IN
+        self.needs_answer = not is_user_function(config.name)  # The built-in rewards compare with a label.
         self._config = config
         self._runner = _make_runner(config)
         self._slots = asyncio.Semaphore(config.concurrency)
@@ -41,6 +45,7 @@ class Scorer:
         self._closed = False
 
     async def score(self, response: Response) -> Score:
+        """Raises RewardFailed if every attempt fails."""
         with self._lock:
             if self._closed:
                 raise RewardFailed("the scorer is closed")
@@ -69,7 +74,7 @@ class Scorer:
                     break
                 except Exception as error:
                     cause = str(error)
-        raise RewardFailed(f"{config.name}: {cause}")
+        raise RewardFailed(f"{function_name(config.name)}: {cause}")
 
     async def _shut_down(self) -> None:
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
@@ -80,25 +85,35 @@ class Scorer:
 
 
 def _make_runner(config: RewardConfig) -> MathPool | FunctionRunner:
-    name = config.name
-    if name in BUILT_IN:
-        if config.args:
-            raise UserError(f"The reward `{name}` takes no arguments; got {', '.join(config.args)}.")
-        return BUILT_IN[name]()
-    if ".py" not in name:
+    if is_user_function(config.name):
+        function = load_function(config.name)
+        _check_signature(function, function_name(config.name), config.args)
+        return FunctionRunner(partial(function, **config.args), config.name)
+    name = function_name(config.name)
+    if name not in BUILT_IN:
         raise UserError(f"Unknown reward `{name}`. Use {', '.join(BUILT_IN)} or file.py:function.")
-    function = load_function(name)
-    signature = inspect.signature(function)
+    if config.args:
+        raise UserError(f"The reward `{name}` takes no arguments; got {', '.join(config.args)}.")
+    return BUILT_IN[name]()
+
+
+def _check_signature(function: Callable[..., object], name: str, args: dict[str, object]) -> None:
     try:
-        signature.bind(None, **config.args)
+        signature = inspect.signature(function)
+    except ValueError as error:
+        if isinstance(function, partial) and error.__cause__:  # Its own arguments do not fit its function.
+            raise UserError(f"Cannot call {name}: {error.__cause__}.") from None
+        return  # A function that is written in C may have no signature.
+    try:
+        signature.bind(None, **args)
     except TypeError as error:
         raise UserError(
-            f"Cannot call {name}{signature} with a response and the reward's arguments {config.args}: {error}."
+            f"Cannot call {name}{signature} with a response and the reward's arguments {args}: {error}."
         ) from None
-    return FunctionRunner(partial(function, **config.args), file_of(name))
 
 
-def _to_score(result: Any) -> Score:
+def _to_score(result: object) -> Score:
+    """Checks what a reward function returned: a number, or a dict with `reward`."""
     fields = result if isinstance(result, Mapping) else {"reward": result}
     if "reward" not in fields:
         raise ValueError(f"the result has no `reward` key: {result!r:.100}")

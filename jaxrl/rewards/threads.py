@@ -7,16 +7,19 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Interrupted(BaseException):
-    """Not an Exception, so that `except Exception` in a loop of retries lets it through."""
+    """Ends a call that ran past its time-out. It is no Exception, so that a user's `except Exception` lets it pass."""
 
 
-def start_call(function: Callable[[], Any]) -> tuple[Future, threading.Thread]:
-    """Not in a pool: a hung call would use up one of its threads for good, and block the exit."""
-    future: Future = Future()
+def start_call(function: Callable[[], T]) -> tuple[Future[T], threading.Thread]:
+    """Calls the function in a new daemon thread. In a pool, a hung call would keep its thread and block the exit."""
+    future: Future[T] = Future()
 
     def run() -> None:
         with contextlib.suppress(Interrupted):
@@ -34,9 +37,9 @@ def start_call(function: Callable[[], Any]) -> tuple[Future, threading.Thread]:
 
 
 def start_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
-    """An event loop that runs until it is told to stop."""
+    """Starts an event loop in a new daemon thread, where it runs until it is told to stop."""
     loop = asyncio.new_event_loop()
-    loop.set_default_executor(_Unpooled())
+    loop.set_default_executor(_ThreadPerCall())
 
     def run() -> None:
         while not loop.is_closed():
@@ -44,7 +47,8 @@ def start_loop() -> tuple[asyncio.AbstractEventLoop, threading.Thread]:
                 loop.run_forever()
                 loop.close()
 
-    return loop, start_call(run)[1]
+    _, thread = start_call(run)
+    return loop, thread
 
 
 def interrupt(thread: threading.Thread) -> None:
@@ -53,8 +57,9 @@ def interrupt(thread: threading.Thread) -> None:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(Interrupted))
 
 
-class _Unpooled(ThreadPoolExecutor):
-    """Serves `asyncio.to_thread`. A loop accepts no other class of executor."""
+class _ThreadPerCall(ThreadPoolExecutor):
+    """Gives each `asyncio.to_thread` a daemon thread. It is a ThreadPoolExecutor only because a loop demands one."""
 
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
-        return start_call(partial(function, *args, **kwargs))[0]
+    def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future, _ = start_call(partial(function, *args, **kwargs))
+        return future
