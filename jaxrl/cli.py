@@ -10,9 +10,9 @@ from types import ModuleType
 
 from jaxrl.appo_config import AppoConfig
 from jaxrl.config import Config, RewardConfig
+from jaxrl.config.validation import validate
 from jaxrl.errors import Stopped, UserError
 from jaxrl.flags import load_config, parse_value
-from jaxrl.validation import validate
 
 
 def main(argv: Sequence[str] | None = None) -> int:

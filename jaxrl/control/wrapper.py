@@ -6,9 +6,9 @@ from typing import Any
 import gymnasium
 
 from jaxrl.appo_config import AppoConfig, EnvConfig, LatencyConfig
+from jaxrl.config.validation import validate
 from jaxrl.control.latency import ActionQueue
 from jaxrl.errors import UserError
-from jaxrl.validation import validate
 
 
 class LatencyWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):

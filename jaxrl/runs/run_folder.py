@@ -13,7 +13,7 @@ from typing import Any
 from etils import epath
 
 from jaxrl.errors import UserError
-from jaxrl.files import write_whole
+from jaxrl.files import write_atomically
 from jaxrl.models.source import SMALL_FILES
 from jaxrl.runs.checkpoints import absolute
 from jaxrl.runs.lease import Lease
@@ -143,7 +143,7 @@ class RunFolder:
             self._lease.check()
         with writing(file):
             file.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(file, content)
+            write_atomically(file, content)
 
 
 def json_lines(records: Iterable[dict[str, Any]]) -> bytes:

@@ -15,7 +15,7 @@ from pathlib import PurePath
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from jaxrl.data.columns import fold
+from jaxrl.data.columns import canonical_name
 from jaxrl.data.sources import read_rows
 from jaxrl.errors import UserError
 
@@ -98,7 +98,7 @@ def _samples(file: str) -> Iterator[tuple[str, str, int, str, float]]:
     header: Any = None
     for place, row in read_rows(file, "train", (*_NEEDED, *_IDS, "step", "gpu_index")):
         if row.keys() != header:
-            header, names = row.keys(), {fold(name): name for name in row}
+            header, names = row.keys(), {canonical_name(name): name for name in row}
             if missing := [name for name in _NEEDED if name not in names]:
                 raise UserError(f"{place}: no column `{missing[0]}`. A memory trace needs {', '.join(_NEEDED)}.")
             columns = [names.get(name, "") for name in (*_IDS, *_NEEDED)]

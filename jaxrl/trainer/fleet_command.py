@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from etils import epath
 
 from jaxrl.config import Config
-from jaxrl.files import write_whole
+from jaxrl.files import write_atomically
 from jaxrl.models.source import Source, architecture_of, small_files
 from jaxrl.rollout.limits import limits
 from jaxrl.samplers.fleet.launch import Launch
@@ -43,5 +43,5 @@ def run_fleet(config: Config, host: str, port: int, advertise: str | None, list_
             if listed != (listed := "".join(f"{url}\n" for url in servers.urls(name))):
                 print(listed, end="", flush=True)
                 if file:
-                    write_whole(file, listed.encode())
+                    write_atomically(file, listed.encode())
             time.sleep(1)

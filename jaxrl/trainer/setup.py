@@ -10,6 +10,7 @@ from typing import Any, Literal
 import jax
 
 from jaxrl.config import Config, DataConfig, EvalSet, RewardConfig
+from jaxrl.config.validation import config_warnings
 from jaxrl.data.problems import Problems, load_problems
 from jaxrl.data.prompts import PromptRenderer
 from jaxrl.errors import UserError
@@ -26,7 +27,6 @@ from jaxrl.runs.resume import describe_run
 from jaxrl.samplers.types import Sampler, Sampling
 from jaxrl.trainer.base_model import BaseModel
 from jaxrl.trainer.evaluation import Evaluation, Evaluator
-from jaxrl.validation import doubts
 
 log = logging.getLogger("jaxrl")
 
@@ -89,8 +89,8 @@ class Setup:
         log.info("A prompt, as the model sees it:\n%s", example)
         for name, (_, held_out) in self._held_out.items() if self.problems else ():
             held_out.prompts.warn_if_trained_on(self.problems.prompts, f"eval.sets.{name}" if name else "data.eval")
-        for doubt in doubts(self.config):
-            log.warning(doubt)
+        for warning in config_warnings(self.config):
+            log.warning(warning)
         if self.config.reward.name == "dapo_math" and "answer:" not in example.lower():
             log.warning("dapo_math needs an `Answer:` line, but this prompt asks for none. Set data.prompt_template.")
         if self.config.rollout.episode == "calculator" and "<calc>" not in example:

@@ -21,6 +21,7 @@ from jaxrl.config import (
     OptimizerConfig,
     RolloutConfig,
 )
+from jaxrl.config.validation import validate
 from jaxrl.data.types import Problem
 from jaxrl.errors import UserError
 from jaxrl.learner.batches import make_batches
@@ -32,7 +33,6 @@ from jaxrl.rewards.types import Score
 from jaxrl.rollout.types import Attempt, Group, Trajectory
 from jaxrl.samplers.types import Sequence
 from jaxrl.telemetry.summaries import update_metrics
-from jaxrl.validation import validate
 from tests import tiny
 from tests.learner import plain
 

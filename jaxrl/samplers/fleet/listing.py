@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from etils import epath
 
+from jaxrl.config.conflicts import is_server_url
 from jaxrl.errors import UserError
-from jaxrl.validation import is_server_url
 
 log = logging.getLogger("jaxrl")
 
