@@ -1,7 +1,9 @@
 """Declares a setting of a config dataclass, and lists the settings of a config."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -16,7 +18,7 @@ def setting(
     """A dataclass field with its line of the manual. `low` and `high` are inclusive bounds; `above` is exclusive."""
     metadata = {"doc": doc, "low": low, "above": above, "high": high}
     if isinstance(default, dict):
-        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+        return dataclasses.field(default_factory=partial(copy.copy, default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
 
 

@@ -93,7 +93,9 @@ def _check_type(key: str, kind: object, value: object) -> None:
         if value not in arguments:
             raise UserError(f"{key} must be one of {', '.join(arguments)}; got {value!r}.")
         return
-    allowed = [origin] if origin in (dict, tuple) else list(arguments or [kind])
+    # dict[str, object] is checked as dict, and `int | None` as either.
+    base = origin if origin in (dict, tuple) else kind
+    allowed: list[type] = [base] if isinstance(base, type) else list(arguments)
     if float in allowed:
         allowed.append(int)
     if tuple in allowed:

@@ -105,7 +105,7 @@ def _clearly_differ(gold: list[sympy.Basic | str], guess: list[sympy.Basic | str
     """
     if not (gold and guess and _is_surd(gold[0]) and _is_surd(guess[0])):
         return False
-    a, b = gold[0].evalf(30), guess[0].evalf(30)
+    a, b = sympy.N(gold[0], 30), sympy.N(guess[0], 30)
     return bool(a.is_Float and b.is_Float and abs(a - b) > 1e-3 * max(1, abs(a)))
 
 
