@@ -59,7 +59,7 @@ def named_files(recipe: str, config: Config, on_hosts: Sequence[str]) -> list[st
     """The local files that the settings name. A Python file brings its neighbours, which it may import."""
     files = set()
     for key, value in _named(recipe, config):
-        if not value or "://" in value or value.startswith("hf:"):
+        if not isinstance(value, str) or not value or "://" in value or value.startswith("hf:"):
             continue
         # The value may end in `:function`, `:preset`, `:subset` or `@split`.
         path = value if os.path.exists(value) else re.sub(r"(:[\w.-]+)?(@[^@/]+)?$", "", value, count=1)
@@ -85,7 +85,7 @@ def relative(what: str, path: str) -> str:
     return os.path.normpath(path)
 
 
-def _named(recipe: str, config: Config) -> Iterator[tuple[str, str]]:
+def _named(recipe: str, config: Config) -> Iterator[tuple[str, object]]:
     if recipe.partition(":")[0].endswith(".py"):
         yield "--config", recipe
     yield from ((key, attrgetter(key)(config)) for key in _MAY_BE_PATHS)

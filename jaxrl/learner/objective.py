@@ -10,10 +10,11 @@ from jax import lax
 
 from jaxrl import losses
 from jaxrl.config import Config, ImportanceConfig
+from jaxrl.config.values import FunctionSpec, function_name, is_user_function
 from jaxrl.errors import UserError
 from jaxrl.learner.packing import Batch, MicroBatch
 from jaxrl.rollout.limits import limits
-from jaxrl.user_code import describe_error, file_of, load_function
+from jaxrl.user_code import describe_error, load_function
 
 Metrics = dict[str, jax.Array]
 
@@ -128,7 +129,7 @@ def needs_every_response(config: Config) -> bool:
     """Otherwise a response with no advantage adds nothing but its length, and can skip the model."""
     algorithm = config.algorithm
     extra_terms = config.kl.coef or algorithm.entropy_coef or config.distill.teacher or config.critic.enabled
-    return bool(masks_tokens(config) or extra_terms or algorithm.whiten or ".py" in algorithm.objective)
+    return bool(masks_tokens(config) or extra_terms or algorithm.whiten or is_user_function(algorithm.objective))
 
 
 def check_objective(config: Config) -> None:
@@ -142,7 +143,7 @@ def check_objective(config: Config) -> None:
 
 def _objective(config: Config) -> Callable[[Tokens], tuple[jax.Array, Metrics]]:
     algorithm = config.algorithm
-    if ".py" in algorithm.objective:
+    if is_user_function(algorithm.objective):
         return partial(_users, algorithm.objective, algorithm.objective_args)
 
     def built_in(t: Tokens) -> tuple[jax.Array, Metrics]:
@@ -160,16 +161,17 @@ def _objective(config: Config) -> Callable[[Tokens], tuple[jax.Array, Metrics]]:
     return built_in
 
 
-def _users(name: str, args: dict[str, Any], tokens: Tokens) -> tuple[jax.Array, Metrics]:
+def _users(name: FunctionSpec, args: dict[str, Any], tokens: Tokens) -> tuple[jax.Array, Metrics]:
     function = load_function(name)
     try:
         result = function(tokens, **args)
     except Exception as error:
-        raise UserError(f"algorithm.objective {name} failed: {describe_error(error, file_of(name))}") from None
+        raise UserError(f"algorithm.objective {function_name(name)} failed: {describe_error(error, name)}") from None
     parts = dict(result) if isinstance(result, Mapping) else {"loss": result}
     if "loss" not in parts or any(getattr(x, "shape", None) != tokens.mask.shape for x in parts.values()):
         raise UserError(
-            f"algorithm.objective {name} must return a loss for each token, or a dict of `loss` and other such arrays. "
-            "algorithm.reduction averages them. Of the pair that a function in jaxrl.losses returns, take the first."
+            f"algorithm.objective {function_name(name)} must return a loss for each token, or a dict of `loss` and "
+            "other such arrays. algorithm.reduction averages them. Of the pair that a function in jaxrl.losses "
+            "returns, take the first."
         )
     return parts.pop("loss"), {f"objective/{key}": value for key, value in parts.items()}

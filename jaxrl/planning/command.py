@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from jaxrl.config import Config
+from jaxrl.config.values import DataSource
 from jaxrl.data.problems import load_problems
 from jaxrl.data.sources import is_hub_name
 from jaxrl.errors import UserError
@@ -55,9 +56,11 @@ def plan(config: Config, hardware: str, *, as_json: bool, quick: bool) -> int:
 def _longest_prompt(config: Config, hardware: Hardware) -> int:
     """A run on this machine has its data at hand. Any other is planned for the longest prompt that is allowed."""
     data = config.data
-    sources: dict[Any, str] = {"train": data.train} | ({"test": data.eval} if data.eval else {})
+    sources: dict[Any, DataSource] = {"train": data.train} | ({"test": data.eval} if data.eval else {})
     remote = any(
-        source.startswith("hf:") or is_hub_name(source.split(":")[0].split("@")[0]) for source in sources.values()
+        source.startswith("hf:") or is_hub_name(source.split(":")[0].split("@")[0])
+        for source in sources.values()
+        if isinstance(source, str)
     )
     if hardware.platform == "cpu" and not remote and not config.eval.sets:
         from transformers import AutoTokenizer

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxrl.config import Config, DelethinkConfig
+from jaxrl.config.values import FunctionSpec, is_user_function
 from jaxrl.data.types import Problem
 from jaxrl.errors import Stopped, UserError
 from jaxrl.rollout.calculator import calculator
@@ -16,7 +17,7 @@ from jaxrl.rollout.limits import Limits
 from jaxrl.rollout.turns import Turns
 from jaxrl.rollout.types import Episode, Trajectory
 from jaxrl.samplers.types import EpisodeFailed, Sequence
-from jaxrl.user_code import describe_error, file_of, load_function
+from jaxrl.user_code import describe_error, load_function
 
 
 async def single_turn(sampler: Turns, problem: Problem) -> Trajectory:
@@ -44,7 +45,7 @@ def load_episode(config: Config, limits: Limits, *, evaluating: bool = False) ->
         chunks = (evaluating and config.eval.chunks) or config.delethink.chunks
         return partial(delethink, config=config.delethink, chunks=chunks)
     built_in: dict[str, Any] = {"single_turn": single_turn, "calculator": calculator}
-    function = built_in.get(name) or load_function(name)
+    function = load_function(name) if is_user_function(name) else built_in[str(name)]
     if not inspect.iscoroutinefunction(function):
         raise UserError(f"The episode {name} must be an `async def`.")
     try:
@@ -53,17 +54,18 @@ def load_episode(config: Config, limits: Limits, *, evaluating: bool = False) ->
         raise UserError(
             f"Cannot call {name} with a sampler, a problem and rollout.episode_args={args}: {error}."
         ) from None
-    return partial(function, **args) if name in built_in else partial(_users, name, partial(function, **args), limits)
+    episode = partial(function, **args)
+    return partial(_users, name, episode, limits) if is_user_function(name) else episode
 
 
-async def _users(name: str, function: Any, limits: Limits, sampler: Turns, problem: Problem) -> Trajectory:
+async def _users(name: FunctionSpec, function: Any, limits: Limits, sampler: Turns, problem: Problem) -> Trajectory:
     """An error in the user's code costs one group. A result that cannot be trained on stops the run."""
     try:
         result = await function(sampler, problem)
     except (EpisodeFailed, Stopped, UserError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:
-        raise EpisodeFailed(describe_error(error, file_of(name))) from None
+        raise EpisodeFailed(describe_error(error, name)) from None
     if not isinstance(result, Trajectory):
         result = Trajectory(tuple(result) if isinstance(result, list | tuple) else (result,))
     if fault := _fault(result, limits):

@@ -1,11 +1,11 @@
 """What a checkpoint records about its run, and which changes a resumed run accepts."""
 
-import json
 import logging
 from dataclasses import dataclass, field
 from typing import Any
 
 from jaxrl.config import Config, settings
+from jaxrl.config.values import describe_setting
 from jaxrl.errors import UserError
 from jaxrl.rollout.draws import Draws
 
@@ -36,7 +36,7 @@ def describe_run(config: Config, model: str, data: str) -> dict[str, Any]:
 
 
 def flatten(config: Any) -> dict[str, Any]:
-    return json.loads(json.dumps({key: value for key, _, value in settings(config)}, default=str))
+    return {key: describe_setting(key, value) for key, _, value in settings(config)}
 
 
 def check_model(old: dict[str, Any], new: dict[str, Any], where: Any) -> None:

@@ -11,6 +11,7 @@ import jax
 
 from jaxrl.config import Config, DataConfig, EvalSet, RewardConfig
 from jaxrl.config.validation import config_warnings
+from jaxrl.config.values import DataSource
 from jaxrl.data.problems import Problems, load_problems
 from jaxrl.data.prompts import PromptRenderer
 from jaxrl.errors import UserError
@@ -148,7 +149,7 @@ class Setup:
         data = self.config.data
         return dataclasses.replace(data, prompt_key=entry.prompt_key, answer_key=entry.answer_key) if name else data
 
-    def _load(self, source: str, split: Literal["train", "test"], data: DataConfig) -> Problems:
+    def _load(self, source: DataSource, split: Literal["train", "test"], data: DataConfig) -> Problems:
         scorer = self._scorer if split == "train" else self._eval_scorer
         return load_problems(source, split, data, self.tokenizer, needs_answer=scorer.needs_answer)
 
