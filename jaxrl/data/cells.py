@@ -15,7 +15,7 @@ MISSING = object()  # stands for the cell of a column that the row does not have
 
 def as_plain(value: object) -> object:
     """The value as JSON would hold it. Rows in memory may have tuples, sets, and NumPy's arrays and numbers."""
-    if isinstance(value, str):
+    if isinstance(value, str | int):
         return value
     if isinstance(value, Mapping):
         return {key: as_plain(item) for key, item in value.items()}

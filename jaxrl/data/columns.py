@@ -45,13 +45,20 @@ def require_column(row: Row, names: Sequence[str], place: str, advice: str = "")
     """The first of `names` that the row has. If it has none, the error lists its columns and ends with `advice`."""
     if column := find_column(row, names):
         return column
+    raise _no_column(row, names, place, advice)
+
+
+def _no_column(row: Row, names: Sequence[str], place: str, advice: str = "") -> UserError:
     wanted = " or ".join(f"`{name}`" for name in names)
-    raise UserError(f"{place}: no column {wanted}. The columns are: {', '.join(row):.300}. {advice}".strip())
+    return UserError(f"{place}: no column {wanted}. The columns are: {', '.join(row):.300}. {advice}".strip())
 
 
 def read_cell(row: Row, column: str, place: str) -> object:
     """The value in a column that the row must have."""
-    return as_plain(lookup(row, require_column(row, [column], place)))
+    value = lookup(row, column)
+    if value is MISSING:
+        raise _no_column(row, [column], place)
+    return as_plain(value)
 
 
 def read_label(row: Row, column: str | None, place: str, *, required: bool) -> str:
