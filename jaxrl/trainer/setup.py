@@ -117,7 +117,7 @@ class Setup:
         config = self.config
         self.problems: Any = self._load(config.data.train, "train", config.data) if training else None
         self._held_out = {
-            name: (entry, self._load(entry.source, "test", self._data_of(name, entry)))
+            name: (entry, self._load(entry.source, "test", self._data_of(name, entry), name))
             for name, entry in self._eval_sets().items()
         }
         self._loaded: list[Problems] = [
@@ -149,9 +149,10 @@ class Setup:
         data = self.config.data
         return dataclasses.replace(data, prompt_key=entry.prompt_key, answer_key=entry.answer_key) if name else data
 
-    def _load(self, source: DataSource, split: Literal["train", "test"], data: DataConfig) -> Problems:
+    def _load(self, source: DataSource, split: Literal["train", "test"], data: DataConfig, name: str = "") -> Problems:
         scorer = self._scorer if split == "train" else self._eval_scorer
-        return load_problems(source, split, data, self.tokenizer, needs_answer=scorer.needs_answer)
+        setting = f"eval.sets.{name}" if name else None
+        return load_problems(source, split, data, self.tokenizer, needs_answer=scorer.needs_answer, setting=setting)
 
     def _stop_tokens(self) -> tuple[int, ...]:
         ids = self.source.end_tokens() | {self.tokenizer.eos_token_id}
