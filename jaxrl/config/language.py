@@ -268,6 +268,7 @@ class TelemetryConfig:
     memory_period_ms: float = setting(100.0, "Milliseconds between rows of `memory.csv`; 0 for none.", low=0)
     profile_steps: tuple[str, ...] = setting((), "Steps to trace with JAX's profiler, into `run_dir/profiles`.")
     peak_tflops: float | None = setting(None, "A device's peak speed, for MFU; unset knows common chips.", above=0)
+    tensorboard: bool = setting(False, "Write metrics and sample responses to `run_dir/tensorboard`.")
 
 
 @dataclass(slots=True)

@@ -4,17 +4,18 @@ import difflib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import cv2
 import numpy as np
 from ale_py import Action, ALEInterface, LoggerMode, roms
+from jaxtyping import UInt8
 
 from jaxrl.appo_config import EnvConfig, LatencyConfig
 from jaxrl.control.latency import ActionQueue
 from jaxrl.errors import UserError
 
-SIDE = 84
+SIDE = 84  # of a frame, in pixels
 
 
 @dataclass(frozen=True)
@@ -27,13 +28,28 @@ class Play:
     max_frames: int | None = None  # given in evaluation, where only the game's end stops it
 
 
+class GameResult(TypedDict):
+    """The figures of a whole game, which may be several episodes."""
+
+    score: int  # raw
+    reward: int  # as trained on
+    frames: int
+    episodes: int
+    truncated: bool
+    delay_frames: float  # the mean over its decisions
+    idle_share: float  # of frames with no action in force
+
+
 class Outcome(NamedTuple):
-    reward: float
-    ended: bool  # the episode; the next observation is another's
-    result: dict[str, Any] | None  # of the whole game, if that is over too
+    """What came of one decision."""
+
+    reward: int
+    ended: bool  # the episode, so the next observation is a new one's
+    result: GameResult | None  # if the whole game is over too
 
 
 def find_rom(game: str) -> str:
+    """Returns ale-py's name for a game, which may be spelt as in `DemonAttack` or `ALE/DemonAttack-v5`."""
     known = {name.replace("_", ""): name for name in roms.get_all_rom_ids()}
     wanted = re.sub(r"^ale/|(noframeskip)?-v\d$|[\s_'.-]", "", game.lower())
     if wanted not in known:
@@ -46,11 +62,12 @@ def find_rom(game: str) -> str:
 
 
 class Game:
-    """`stack` is the observation, [frames, 84, 84] with the newest last. It is written in place."""
+    """An emulator. `stack` is its observation, with the newest frame last, and is written in place."""
 
-    def __init__(self, config: EnvConfig, stack: np.ndarray | None = None, seed: int = 0) -> None:
+    def __init__(self, config: EnvConfig, stack: UInt8[np.ndarray, "depth 84 84"] | None = None, seed: int = 0) -> None:
         ALEInterface.setLoggerMode(LoggerMode.Error)
-        self.ale, self._config = ALEInterface(), config
+        self.ale = ALEInterface()
+        self._config = config
         self.ale.setInt("random_seed", seed % 2**31)
         self.ale.setFloat("repeat_action_probability", config.sticky)
         self.ale.loadROM(str(roms.get_rom_path(find_rom(config.game))))
@@ -60,69 +77,85 @@ class Game:
         self._screen = np.empty(self.ale.getScreenDims(), np.uint8)
 
     def start(self, play: Play) -> None:
-        config, self._play = self._config, play
-        self._queue = ActionQueue(play.latency, config.env_fps, config.stride, play.stream, Action.NOOP)
+        """Begins a new game, with a random number of no-ops and then FIRE."""
+        config = self._config
+        self._play = play
+        self._queue = ActionQueue(play.latency, config.env_fps, config.stride, play.stream, noop=Action.NOOP)
         self.ale.reset_game()
         noops = np.random.default_rng([play.seed, *play.stream, 1]).integers(config.noops + 1)
-        for action in [Action.NOOP] * noops + [Action.FIRE] * (Action.FIRE in self.actions):
-            self.ale.act(action)
-        self._score = self._reward = self._frames = self._decisions = self._delays = self._idle = self._episodes = 0
-        self._lives, self._episode_start = self.ale.lives(), 0
+        for _ in range(noops):
+            self.ale.act(Action.NOOP)
+        if Action.FIRE in self.actions:
+            self.ale.act(Action.FIRE)
+        self._score = 0
+        self._reward = 0
+        self._frames = 0
+        self._decisions = 0
+        self._episodes = 0
+        self._delay_frames = 0
+        self._idle_frames = 0
+        self._episode_start = 0  # the frame
+        self._lives = self.ale.lives()
         self._fill_stack()
 
     def step(self, action: int) -> Outcome:
-        config, ale, queue, limit = self._config, self.ale, self._queue, self._play.max_frames
-        self._delays += queue.issue(self.actions[action])
+        """Issues an action and runs one decision's frames. In training, the end of an episode cuts those short."""
+        config = self._config
+        evaluating = self._play.max_frames is not None
+        self._delay_frames += self._queue.issue(self.actions[action])
         self._decisions += 1
         fresh = fresh_frames(config)
         self.stack[:-fresh] = self.stack[fresh:]
-        total, ended = 0, False
-        for slot in range(-config.stride, 0):
-            points = ale.act(queue.advance())
+        reward = 0
+        ended = False
+        for place in range(-config.stride, 0):  # of the frame in the stack, from its end
+            points = self.ale.act(self._queue.advance())
             self._frames += 1
             self._score += points
-            total += (points > 0) - (points < 0) if config.clip_rewards else points
+            reward += max(-1, min(points, 1)) if config.clip_rewards else points
             if self.on_frame:
                 self.on_frame()
-            over = ale.game_over() or self._frames >= (limit or self._episode_start + config.max_frames)
-            lives_before, self._lives = self._lives, ale.lives()
-            if over or (config.life_ends_episode and self._lives < lives_before):
+            last_frame = self._play.max_frames or self._episode_start + config.max_frames
+            game_over = self.ale.game_over() or self._frames >= last_frame
+            lives_before = self._lives
+            self._lives = self.ale.lives()
+            if game_over or (config.life_ends_episode and self._lives < lives_before):
                 ended = True
                 self._end_episode()
-                if over or not limit:
+                if game_over or not evaluating:
                     self._fill_stack()
                     break
-            if slot >= -fresh:
-                self._draw(self.stack[slot])
-        self._reward += total
-        return Outcome(total, ended, self._result() if over else None)
+            if place >= -fresh:
+                self._draw(self.stack[place])
+        self._reward += reward
+        return Outcome(reward, ended, self._result() if game_over else None)
 
     def _end_episode(self) -> None:
-        self._idle += self._queue.idle_frames
+        self._idle_frames += self._queue.idle_frames
         self._queue.reset()
         self._episodes += 1
         self._episode_start = self._frames
 
-    def _result(self) -> dict[str, Any]:
+    def _result(self) -> GameResult:
         return {
             "score": self._score,
             "reward": self._reward,
             "frames": self._frames,
             "episodes": self._episodes,
             "truncated": not self.ale.game_over(),
-            "delay_frames": self._delays / self._decisions,
-            "idle_share": self._idle / self._frames,
+            "delay_frames": self._delay_frames / self._decisions,
+            "idle_share": self._idle_frames / self._frames,
         }
 
     def _fill_stack(self) -> None:
         self._draw(self.stack[0])
         self.stack[1:] = self.stack[0]
 
-    def _draw(self, frame: np.ndarray) -> None:
+    def _draw(self, frame: UInt8[np.ndarray, "84 84"]) -> None:
         self.ale.getScreenGrayscale(self._screen)
         cv2.resize(self._screen, (SIDE, SIDE), frame, interpolation=cv2.INTER_AREA)
 
 
 def fresh_frames(config: EnvConfig) -> int:
-    """How many frames a decision adds to the stack."""
+    """Returns how many frames a decision adds to the stack."""
     return min(config.stride, config.frame_stack) if config.stack_by == "frame" else 1

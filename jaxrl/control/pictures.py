@@ -3,25 +3,28 @@
 import io
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import cv2
 import numpy as np
 from matplotlib.figure import Figure
 
 from jaxrl.appo_config import AppoConfig
-from jaxrl.control.evaluation import choose, conditions_of, evaluation_play
+from jaxrl.control.evaluation import action_random, choose, conditions_of, evaluation_play
 from jaxrl.control.game import Game
 from jaxrl.control.rollouts import Decide
+from jaxrl.telemetry.metrics import Metrics, number
 
 
-def plot_scores(metrics: dict[str, Any], title: str, fps: float) -> bytes:
-    """A PNG. The fixed delays are joined by a line; each other condition stands at its mean delay."""
+def plot_scores(metrics: Metrics, title: str, fps: int | float) -> bytes:
+    """Returns a PNG. The fixed delays are joined by a line; each other condition stands at its mean delay."""
     figure = Figure((6.4, 4), layout="constrained")
-    axes, names = figure.subplots(), conditions_of(metrics)
-    fixed = sorted((n for n in names if n.startswith("fixed")), key=lambda n: metrics[f"eval/{n}/delay_frames"])
-    series = [("fixed", fixed)] * bool(fixed) + [(name, [name]) for name in names if name not in fixed]
-    for label, members in series:
+    axes = figure.subplots()
+    conditions = conditions_of(metrics)
+    fixed = [name for name in conditions if name.startswith("fixed")]
+    fixed.sort(key=lambda name: number(metrics, f"eval/{name}/delay_frames"))
+    lines = {"fixed": fixed} if fixed else {}
+    lines |= {name: [name] for name in conditions if name not in fixed}
+    for label, members in lines.items():
         delay, score, high = (
             np.array([metrics[f"eval/{name}/{key}"] for name in members], float)
             for key in ("delay_frames", "score", "score_high")
@@ -31,14 +34,17 @@ def plot_scores(metrics: dict[str, Any], title: str, fps: float) -> bytes:
     axes.set_ylim(min(0, axes.get_ylim()[0]))
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(png := io.BytesIO(), format="png", dpi=120)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=120)
     return png.getvalue()
 
 
 def film_game(config: AppoConfig, decide: Decide, memory_size: int, name: str) -> bytes:
-    """An MP4 of every frame of the condition's first game, in simulated time."""
-    game, memory = Game(config.env), np.zeros((1, memory_size), np.float32)
-    randoms, (height, width) = [np.random.default_rng([config.seed, 0, 3])], game.ale.getScreenDims()
+    """Returns an MP4 of every frame of the first game under the condition `name`, in simulated time."""
+    game = Game(config.env)
+    memory = np.zeros((1, memory_size), np.float32)
+    randoms = [action_random(config.seed, 0)]
+    height, width = game.ale.getScreenDims()
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "game.mp4"
         video = cv2.VideoWriter(str(file), cv2.VideoWriter.fourcc(*"mp4v"), config.env.env_fps, (2 * width, height))
@@ -49,6 +55,7 @@ def film_game(config: AppoConfig, decide: Decide, memory_size: int, name: str) -
         while not result:
             logprobs, _, memory, _ = decide(game.stack[None], memory)
             _, ended, result = game.step(int(choose(config.eval.policy, logprobs, randoms)[0]))
-            memory = memory * (not ended)
+            if ended:
+                memory = np.zeros_like(memory)
         video.release()
         return file.read_bytes()

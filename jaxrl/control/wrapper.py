@@ -12,10 +12,11 @@ from jaxrl.errors import UserError
 
 
 class LatencyWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
-    """`env` must advance one frame in each step. A step of the wrapper is a decision: `env_fps / obs_fps` frames.
+    """Delays the actions given to `env`, which must advance one frame in each step.
 
-    It returns the last frame's observation and the sum of the rewards. The delays follow `latency.seed` and the seed
-    given to `reset`, so seed each copy. `info["latency"]` holds the diagnostics.
+    A step of the wrapper is a decision, of `env_fps / obs_fps` frames. It returns the last frame's observation and the
+    sum of the rewards. The delays follow `latency.seed` and the seed given to `reset`, so seed each copy.
+    `info["latency"]` holds the diagnostics.
     """
 
     def __init__(
@@ -23,9 +24,9 @@ class LatencyWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
         env: gymnasium.Env,
         latency: LatencyConfig | None = None,
         *,
-        env_fps: float = 60,
-        obs_fps: float = 15,
-        noop: Any = 0,
+        env_fps: int | float = 60,
+        obs_fps: int | float = 15,
+        noop: object = 0,
     ) -> None:
         gymnasium.utils.RecordConstructorArgs.__init__(
             self, latency=latency, env_fps=env_fps, obs_fps=obs_fps, noop=noop
@@ -37,17 +38,20 @@ class LatencyWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
             raise UserError(f"noop={noop!r} is not in {env.action_space}. Give the action that does nothing.")
         config = AppoConfig(env=EnvConfig(env_fps=env_fps, obs_fps=obs_fps), latency=latency or LatencyConfig())
         validate(config)
-        self._config, self._noop = config, noop
+        self._config = config
+        self._noop = noop
         self._queue = self._new_queue()
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, object] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             self._queue = self._new_queue(seed)
         self._queue.reset()
         return self.env.reset(seed=seed, options=options)
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        delay, applied, total = self._queue.issue(copy.deepcopy(action)), [], 0.0
+    def step(self, action: object) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        delay = self._queue.issue(copy.deepcopy(action))
+        applied = []
+        total = 0.0
         for _ in range(self._config.env.stride):
             applied.append(self._queue.advance())
             observation, reward, terminated, truncated, info = self.env.step(applied[-1])
@@ -57,6 +61,6 @@ class LatencyWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
         latency = {"delay_frames": delay, "applied_actions": applied, "queue_length": len(self._queue)}
         return observation, total, terminated, truncated, {**info, "latency": latency}
 
-    def _new_queue(self, *stream: int) -> ActionQueue:
+    def _new_queue(self, *stream: int) -> ActionQueue[object]:
         env = self._config.env
-        return ActionQueue(self._config.latency, env.env_fps, env.stride, stream, self._noop)
+        return ActionQueue(self._config.latency, env.env_fps, env.stride, stream, noop=self._noop)

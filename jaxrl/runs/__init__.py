@@ -1,1 +1,1 @@
-"""The life of a run: its folder, lock, checkpoints and resuming."""
+"""The life of a run, for language models and Atari alike: its folder, lock, checkpoints and resuming. See `run.py`."""

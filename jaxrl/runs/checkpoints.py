@@ -3,10 +3,11 @@
 import itertools
 import logging
 import math
-from concurrent.futures import Future
-from functools import partial
+import sys
+import threading
+from collections.abc import Mapping
 from operator import itemgetter
-from typing import Any
+from typing import TypeVar
 
 import jax
 import optax
@@ -17,16 +18,19 @@ from jaxrl.config import CheckpointConfig
 from jaxrl.errors import UserError
 from jaxrl.learner.optimizer import TrainState
 from jaxrl.models.transformer import Params
-from jaxrl.runs import damage, orbax_errors
+from jaxrl.runs import damage
+from jaxrl.runs.records import Record
 from jaxrl.runs.storage_errors import reading, writing
 
 log = logging.getLogger("jaxrl")
 
 FORMAT = 1
 
+Tree = TypeVar("Tree")
+
 
 def saved_steps(run_dir: epath.Path) -> list[int]:
-    """Not Orbax's list, which leaves out a folder that a bucket fails to answer for."""
+    """Lists the finished checkpoints' steps. Orbax's own list leaves out any that a bucket fails to answer for."""
     folder = run_dir / "checkpoints"
     with reading(folder):
         found = [entry for entry in folder.iterdir() if entry.name.isdecimal()] if folder.exists() else []
@@ -36,12 +40,14 @@ def saved_steps(run_dir: epath.Path) -> list[int]:
 
 
 def resume_point(run_dir: epath.Path) -> epath.Path | None:
-    """The newest checkpoint that is whole. Damaged ones after it move to `damaged/`, so hold the run's lock."""
+    """Returns the newest whole checkpoint. Damaged ones after it move to `damaged/`, so hold the run's lock."""
     damaged: dict[epath.Path, str] = {}
     for step in reversed(saved_steps(run_dir)):
         checkpoint = run_dir / "checkpoints" / str(step)
-        # A fault in transit can look like damage, but will hardly do so twice.
-        if cause := damage_in(checkpoint) and damage_in(checkpoint):
+        cause = damage_in(checkpoint)
+        if cause:
+            cause = damage_in(checkpoint)  # a fault in transit can look like damage, but will hardly do so twice
+        if cause:
             damaged[checkpoint] = cause
             continue
         for lost, cause in damaged.items():
@@ -58,7 +64,7 @@ def resume_point(run_dir: epath.Path) -> epath.Path | None:
 
 
 def damage_in(checkpoint: epath.Path) -> str:
-    """What is wrong with it, or nothing. A newer format is refused."""
+    """Says what is wrong with a checkpoint, or returns "" if it is whole. A newer format is refused."""
     with reading(checkpoint):
         try:
             _read_record(checkpoint)  # first, since a newer format may lay out the rest in another way
@@ -79,69 +85,88 @@ def _set_aside(checkpoint: epath.Path, cause: str) -> epath.Path:
 
 
 def find(path: str, step: int | str | None = None) -> epath.Path:
-    """The checkpoint that `path` is, or else that of the run at `path` for `step`, `best` or by default the latest."""
-    folder = absolute(path)
-    if step is None and folder.parent.name == "checkpoints" and folder.name.isdigit():
-        folder, step = folder.parent.parent, int(folder.name)
-    steps = saved_steps(folder)
+    """Returns the checkpoint of `step`, which may be `best` and is by default the latest, in the run at `path`.
+
+    With no `step`, `path` may also be a checkpoint itself.
+    """
+    run_dir = absolute(path)
+    if step is None and run_dir.parent.name == "checkpoints" and run_dir.name.isdigit():
+        step = int(run_dir.name)
+        run_dir = run_dir.parent.parent
+    steps = saved_steps(run_dir)
     if not steps:
-        raise UserError(f"{folder} has no checkpoints.")
-    if step == "best":
-        scores = {saved: read_record(folder / "checkpoints" / str(saved)).get("score") for saved in steps}
-        if not (scored := [(score, saved) for saved, score in scores.items() if score is not None]):
-            raise UserError(f"No checkpoint in {folder} has a score. Only Atari runs keep a best one.")
-        step = max(scored)[1]
-    if step is not None and step not in steps:
-        raise UserError(f"{folder} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
-    return folder / "checkpoints" / str(steps[-1] if step is None else step)
+        raise UserError(f"{run_dir} has no checkpoints.")
+    if step is None:
+        step = steps[-1]
+    elif step == "best":
+        step = _best_step(run_dir, steps)
+    elif step not in steps:
+        raise UserError(f"{run_dir} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
+    return run_dir / "checkpoints" / str(step)
+
+
+def _best_step(run_dir: epath.Path, steps: list[int]) -> int:
+    scores = {step: read_record(run_dir / "checkpoints" / str(step)).get("score") for step in steps}
+    scored = [(score, step) for step, score in scores.items() if score is not None]
+    if not scored:
+        raise UserError(f"No checkpoint in {run_dir} has a score. Only Atari runs keep a best one.")
+    _, best = max(scored)
+    return best
 
 
 def absolute(path: str) -> epath.Path:
+    """Resolves a local path, and leaves a URL as it is."""
     return epath.Path(path) if "://" in path else epath.Path(path).expanduser().resolve()
 
 
-def read_record(checkpoint: epath.Path) -> dict[str, Any]:
-    """All that a checkpoint holds besides arrays."""
+def read_record(checkpoint: epath.Path) -> Record:
+    """Reads all that a checkpoint holds besides arrays."""
     with reading(checkpoint):
         return _read_record(checkpoint)
 
 
-def _read_record(checkpoint: epath.Path) -> dict[str, Any]:
-    record = damage.read_json(checkpoint, "record/metadata", "format")
+def _read_record(checkpoint: epath.Path) -> Record:
+    record: Record = damage.read_json(checkpoint, "record/metadata", "format")
     if record["format"] > FORMAT:
         raise UserError(f"{checkpoint} has format {record['format']}; this jaxrl reads up to {FORMAT}. Upgrade jaxrl.")
     return record
 
 
 def read_params(checkpoint: epath.Path, described: Params) -> Params:
-    """Each device reads its own shards, whatever mesh wrote them. `described` may name only some weights."""
+    """Reads the weights that `described` names, which may be only some."""
     return read(checkpoint, "params", described)
 
 
 def read_state(checkpoint: epath.Path, described: TrainState, prefix: str = "") -> TrainState:
+    """Reads the weights and Adam's moments, and the critic's if `described` has one."""
     adam = optax.ScaleByAdamState(**read(checkpoint, f"{prefix}adam", described.adam._asdict()))
-    critic = described.critic and read_state(checkpoint, described.critic, "critic_")
+    critic = read_state(checkpoint, described.critic, "critic_") if described.critic else None
     return TrainState(read(checkpoint, f"{prefix}params", described.params), adam, critic)
 
 
-def read(checkpoint: epath.Path, item: str, described: Any) -> Any:
+def read(checkpoint: epath.Path, item: str, described: Tree) -> Tree:
+    """Reads one item, in the shapes and shardings of `described`. Each device reads its own shards, from any mesh's."""
     arguments = ocp.checkpoint_utils.construct_restore_args(described)
     with reading(checkpoint), ocp.PyTreeCheckpointer() as reader:
         return reader.restore(checkpoint / item, ocp.args.PyTreeRestore(described, arguments, partial_restore=True))
 
 
-def items_of(state: TrainState, prefix: str = "") -> dict[str, Any]:
-    own = {f"{prefix}params": state.params, f"{prefix}adam": state.adam._asdict()}
-    return own | (items_of(state.critic, "critic_") if state.critic else {})
+def items_of(state: TrainState, prefix: str = "") -> dict[str, object]:
+    """Splits a state into the trees of arrays that a checkpoint stores, by the name of each item."""
+    items: dict[str, object] = {f"{prefix}params": state.params, f"{prefix}adam": state.adam._asdict()}
+    if state.critic:
+        items |= items_of(state.critic, "critic_")
+    return items
 
 
 class Saver:
+    """Writes checkpoints in the background, one at a time, and deletes old ones. Every host holds one."""
+
     def __init__(self, run_dir: epath.Path, config: CheckpointConfig, *, keep_best: bool = False) -> None:
         policies = ocp.checkpoint_managers
-        keep = [
-            policies.LatestN(config.keep),
-            *([policies.EveryNSteps(config.keep_every)] if config.keep_every else []),
-        ]
+        keep = [policies.LatestN(config.keep)]
+        if config.keep_every:
+            keep.append(policies.EveryNSteps(config.keep_every))
         if keep_best:
             keep.append(policies.BestN(get_metric_fn=itemgetter("score"), n=1))
         options = ocp.CheckpointManagerOptions(
@@ -150,34 +175,55 @@ class Saver:
             cleanup_tmp_directories=True,
             # An old checkpoint is renamed before it is deleted, so that a kill cannot leave half of one in place.
             todelete_subdir=None if "://" in str(run_dir) else "deleted",
+            async_options=ocp.AsyncOptions(barrier_sync_fn=self._meet_other_hosts),
         )
-        self._folder = self._latest = run_dir / "checkpoints"
-        self._written: Future[None] | None = None
+        self._folder = run_dir / "checkpoints"
+        self._pending: epath.Path | None = None  # the checkpoint that `wait` has yet to see finished
+        self._caller = threading.current_thread()
+        self._barrier = ocp.multihost.get_barrier_sync_fn()
         with writing(self._folder):
             self._manager = ocp.CheckpointManager(self._folder, options=options)
 
-    def save(self, step: int, items: dict[str, Any], record: dict[str, Any], score: float | None = None) -> None:
-        """Returns once the arrays are in host memory."""
+    def save(
+        self, step: int, items: Mapping[str, object], record: Mapping[str, object], score: float | None = None
+    ) -> None:
+        """Starts to write `items`, which are trees of arrays, and returns once those are in host memory."""
         self.wait()
-        scored = {} if score is None else {"score": score}
-        arguments: dict[str, Any] = {name: ocp.args.PyTreeSave(arrays) for name, arrays in items.items()}
-        arguments["record"] = ocp.args.JsonSave({"format": FORMAT, **record, **scored})
-        self._latest, metrics = self._folder / str(step), {"score": scored.get("score", -math.inf)}
-        with writing(self._latest):
-            self._written = orbax_errors.in_background(
-                partial(self._manager.save, step, args=ocp.args.Composite(**arguments), metrics=metrics, force=True),
-                self._manager.wait_until_finished,
-            )
+        record = {"format": FORMAT, **record}
+        if score is not None:
+            record["score"] = score
+        trees = {name: ocp.args.PyTreeSave(arrays) for name, arrays in items.items()}
+        arguments = ocp.args.Composite(**trees, record=ocp.args.JsonSave(record))
+        checkpoint = self._folder / str(step)
+        self._caller = threading.current_thread()
+        with writing(checkpoint):
+            metrics = {"score": -math.inf if score is None else score}
+            self._manager.save(step, args=arguments, metrics=metrics, force=True)
+        self._pending = checkpoint
 
     def check(self) -> None:
         """Raises if the last write has failed by now. Otherwise that would show only at the next checkpoint."""
-        if self._written and self._written.done():
+        # Not Orbax's `check_for_errors`: it takes the error from the thread that decides whether to delete old steps.
+        if self._pending and not self._manager.is_saving_in_progress():
             self.wait()
 
     def wait(self) -> None:
-        written, self._written = self._written, None
-        if written:
-            with writing(self._latest):
-                written.result()
-                if jax.process_index() == 0:
-                    (self._folder / "deleted").rmtree(missing_ok=True)
+        """Waits for the last write, and raises if it failed."""
+        checkpoint = self._pending
+        if checkpoint is None:
+            return
+        self._pending = None
+        with writing(checkpoint):
+            self._manager.wait_until_finished()
+            if jax.process_index() == 0:
+                (self._folder / "deleted").rmtree(missing_ok=True)
+
+    def _meet_other_hosts(self, *, key: str, timeout_ms: int) -> None:
+        """Orbax's barrier, which a host skips once its background write has failed.
+
+        Orbax reports the failure only after a last barrier, in a `finally`. The other hosts do not come to that one
+        until they give up waiting for this host's write, many minutes later.
+        """
+        write_failed = sys.exception() is not None and threading.current_thread() is not self._caller
+        if not write_failed:
+            self._barrier(key=key, timeout_ms=timeout_ms)

@@ -6,7 +6,7 @@ from typing import Any
 import tensorstore as ts
 from etils import epath
 
-# tensorstore's codes for a store that answered, but not with what was written. Any other may pass, like a time-out.
+# tensorstore's codes for a store that answered, but not with what was written. Others may pass, like a time-out.
 _LOST = ("NOT_FOUND", "OUT_OF_RANGE", "DATA_LOSS")
 
 
@@ -14,8 +14,8 @@ class Damaged(Exception):
     """A file is certainly missing or broken. Failing to reach it is another error."""
 
 
-def read_json(checkpoint: epath.Path, name: str, key: str) -> dict[str, Any]:
-    """A JSON object that has to hold `key`."""
+def read_json(checkpoint: epath.Path, name: str, key: str) -> Any:
+    """Reads a file of the checkpoint that has to be a JSON object with `key`."""
     found = _files(checkpoint).read(name).result()
     try:
         content = json.loads(found.value)
@@ -26,6 +26,7 @@ def read_json(checkpoint: epath.Path, name: str, key: str) -> dict[str, Any]:
 
 
 def check_items(checkpoint: epath.Path) -> None:
+    """Raises `Damaged` unless every item that the checkpoint lists is whole."""
     for item, handler in read_json(checkpoint, "_CHECKPOINT_METADATA", "item_handlers")["item_handlers"].items():
         if item == "metrics":
             read_json(checkpoint, "metrics/metrics", "score")
@@ -42,19 +43,26 @@ def check_items(checkpoint: epath.Path) -> None:
 
 
 def _check_arrays(files: ts.KvStore) -> None:
-    """An item is an OCDBT tree, whose nodes have checksums. Reads those, and the last byte that each data file owes."""
-    root = ts.ocdbt.dump(files).result()["versions"][-1]
-    nodes, ends = [root["root"]["location"]], dict[str, int]()
+    """Reads the nodes of an item's OCDBT tree, which have checksums, and the last byte that each data file needs."""
+    newest = ts.ocdbt.dump(files).result()["versions"][-1]
+    nodes = [newest["root"]["location"]]
+    lengths: dict[str, int] = {}
     while nodes:
         for entry in ts.ocdbt.dump(files, nodes.pop()).result()["entries"]:
             if "location" in entry:
                 nodes.append(entry["location"])
             elif "indirect_value" in entry:
-                file, offset, length = entry["indirect_value"].rsplit(":", 2)
-                ends[file] = max(ends.get(file, 0), int(offset) + int(length))
-    for read in [ts.ocdbt.dump(files, f"{file}:{end - 1}:1") for file, end in ends.items()]:
+                file, offset, size = entry["indirect_value"].rsplit(":", 2)
+                lengths[file] = max(lengths.get(file, 0), int(offset) + int(size))
+    reads = [ts.ocdbt.dump(files, f"{file}:{length - 1}:1") for file, length in lengths.items()]
+    for read in reads:
         read.result()
 
 
 def _files(folder: epath.Path) -> ts.KvStore:
-    return ts.KvStore.open(f"{folder}/" if "://" in str(folder) else {"driver": "file", "path": f"{folder}/"}).result()
+    return ts.KvStore.open(kvstore_spec(folder)).result()
+
+
+def kvstore_spec(folder: epath.Path) -> str | dict[str, str]:
+    """Names a local folder, or one in a bucket, as tensorstore wants it."""
+    return f"{folder}/" if "://" in str(folder) else {"driver": "file", "path": f"{folder}/"}

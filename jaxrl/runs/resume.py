@@ -2,44 +2,54 @@
 
 import logging
 from dataclasses import dataclass, field
-from typing import Any
 
+from etils import epath
+
+from jaxrl.appo_config import AppoConfig
 from jaxrl.config import Config, settings
 from jaxrl.config.values import describe_setting
 from jaxrl.errors import UserError
 from jaxrl.rollout.draws import Draws
+from jaxrl.runs.records import Description, Record, Settings
+from jaxrl.telemetry.metrics import Metrics
 
 log = logging.getLogger("jaxrl")
 
-# A checkpoint's weights, or its place in the data, would mean something else under other values of these.
 _ADAPTERS = ("model.lora_rank", "model.lora_alpha")
+# A checkpoint's weights, or its place in the data, would mean something else under other values of these.
 _FIXED = ("seed", "data.shuffle", "data.replacement", "model.init_from", "critic.enabled", *_ADAPTERS)
 
 
 @dataclass
 class Progress:
+    """How far a language run has come."""
+
     step: int = 0
     draws: Draws = field(default_factory=Draws)
     # The step's line of metrics.jsonl. It is saved before evaluation, so that a resume can finish it.
-    metrics: dict[str, Any] = field(default_factory=dict)
-    kl_factor: float = 1.0  # what `kl.target` has made of `kl.coef` so far
+    metrics: Metrics = field(default_factory=dict)
+    kl_factor: float = 1.0  # by which `kl.target` has scaled `kl.coef` so far
 
     @staticmethod
-    def of(record: dict[str, Any]) -> "Progress":
+    def of(record: Record) -> "Progress":
         saved = record["progress"]
-        return Progress(**saved | {"draws": Draws(saved["draws"]["cursor"], tuple(saved["draws"]["unused"]))})
+        progress = Progress(**saved)
+        progress.draws = Draws(saved["draws"]["cursor"], tuple(saved["draws"]["unused"]))
+        return progress
 
 
-def describe_run(config: Config, model: str, data: str) -> dict[str, Any]:
-    """The settings by dotted key, and fingerprints that know the model and the data wherever they lie."""
+def describe_run(config: Config, model: str, data: str) -> Description:
+    """Describes a language run, given the fingerprints of its model and its data."""
     return {"settings": flatten(config), "model_fingerprint": model, "data_fingerprint": data}
 
 
-def flatten(config: Any) -> dict[str, Any]:
+def flatten(config: Config | AppoConfig) -> Settings:
+    """Returns the settings by dotted key, as they would read back from JSON."""
     return {key: describe_setting(key, value) for key, _, value in settings(config)}
 
 
-def check_model(old: dict[str, Any], new: dict[str, Any], where: Any) -> None:
+def check_model(old: Description, new: Description, where: str | epath.Path) -> None:
+    """Refuses a run folder or a checkpoint that started from other weights."""
     if old["model_fingerprint"] != new["model_fingerprint"]:
         raise UserError(
             f"{where} belongs to another model: it has model.path={old['settings']['model.path']!r}, "
@@ -47,7 +57,7 @@ def check_model(old: dict[str, Any], new: dict[str, Any], where: Any) -> None:
         )
 
 
-def check_weights(old: dict[str, Any], new: dict[str, Any], where: Any) -> None:
+def check_weights(old: Description, new: Description, where: epath.Path) -> None:
     """Refuses a checkpoint whose weights do not fit these settings."""
     check_model(old, new, where)
     if set(changes(old, new)) & set(_ADAPTERS):
@@ -57,7 +67,7 @@ def check_weights(old: dict[str, Any], new: dict[str, Any], where: Any) -> None:
         )
 
 
-def check_resume(old: dict[str, Any], new: dict[str, Any], where: Any) -> None:
+def check_resume(old: Description, new: Description, where: epath.Path) -> None:
     """Prints the settings that changed, and refuses those that cannot."""
     check_model(old, new, where)
     changed = changes(old, new)
@@ -74,8 +84,11 @@ def check_resume(old: dict[str, Any], new: dict[str, Any], where: Any) -> None:
         log.info("Changed since the checkpoint: %s", change)
 
 
-def changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
-    before, after = old["settings"], new["settings"]
+def changes(old: Description, new: Description) -> dict[str, str]:
+    """Returns `key old -> new` for each setting that differs. One that `old` does not have is no change."""
+    before = old["settings"]
     return {
-        key: f"{key} {before[key]!r} -> {value!r}" for key, value in after.items() if before.get(key, value) != value
+        key: f"{key} {before[key]!r} -> {value!r}"
+        for key, value in new["settings"].items()
+        if key in before and before[key] != value
     }

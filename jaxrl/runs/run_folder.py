@@ -6,9 +6,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from etils import epath
 
@@ -17,32 +16,39 @@ from jaxrl.files import write_atomically
 from jaxrl.models.source import SMALL_FILES
 from jaxrl.runs.checkpoints import absolute
 from jaxrl.runs.lease import Lease
+from jaxrl.runs.records import Description, StoredDescription
 from jaxrl.runs.storage_errors import writing
+from jaxrl.telemetry.metrics import Line
 
 FORMAT = 1
 _LOCK = ".lock"
 _KINDS = {"language": "a language model's", "control": "an Atari"}
-_BY_STEP = ("trajectories", "evaluations")
+_BY_STEP = ("trajectories", "evaluations")  # folders with a file for each step
+_OWN_NAMES = {"config.json", "metrics.jsonl", "checkpoints", "model", *_BY_STEP}
 
 
 class RunFolder:
+    """A `run_dir`, on a disk or in a bucket. `description` is its `config.json`, or None if the run is new."""
+
     def __init__(self, path: str, kind: str = "language") -> None:
         """Checks that `path` is new or a run of this kind, and changes nothing."""
         if "://" in path and not re.fullmatch(r"gs://[\w.-]+/[^/#?*\[][^#?*\[]*", path):
             raise UserError(f"run_dir must be a local folder or gs://BUCKET/FOLDER, with none of #?*[; got {path!r}.")
-        self.path, self._local = absolute(path), "://" not in path
+        self.path = absolute(path)
+        self._local = "://" not in path
         self._lock: int | None = None
         self._lease: Lease | None = None
         names = self._names()
         self.description = self._read_description() if "config.json" in names else None
-        if self.description is None and names & {"config.json", "metrics.jsonl", "checkpoints", "model", *_BY_STEP}:
+        if self.description is None and names & _OWN_NAMES:
             raise UserError(f"run_dir {self.path} holds files that are not a jaxrl run's. Choose another folder.")
         if self.description and (found := self.description.get("kind", "language")) != kind:
             raise UserError(f"run_dir {self.path} holds {_KINDS[found]} run, which this config or command is not for.")
 
     def lock(self) -> None:
-        """A dead run never blocks a resume: the system frees its lock, or its lease lapses."""
-        if not (self._lock_file() if self._local else self._take_lease()):
+        """Takes the folder for this job. A dead job loses it: the system frees its lock, or its lease lapses."""
+        locked = self._lock_file() if self._local else self._take_lease()
+        if not locked:
             self.unlock()
             raise UserError(f"run_dir {self.path} is in use by a running job. Stop that, or choose another folder.")
 
@@ -54,11 +60,13 @@ class RunFolder:
             os.close(self._lock)
             self._lock = None
 
-    def describe(self, description: dict[str, Any], model_folder: Path | None = None) -> None:
-        """Keeps the settings, and the model's config and tokenizer so that an export needs nothing else."""
-        self.description = {"jaxrl_format": FORMAT, **description}
+    def describe(self, description: Description, wandb_id: str | None, model_folder: Path | None = None) -> None:
+        """Writes `config.json`, and copies the model's config and tokenizer so that an export needs nothing else."""
+        self.description = {"jaxrl_format": FORMAT, **description, "wandb_id": wandb_id}
         self._replace(self.path / "config.json", json.dumps(self.description, indent=2).encode() + b"\n")
-        for file in model_folder.iterdir() if model_folder else ():
+        if model_folder is None:
+            return
+        for file in model_folder.iterdir():
             if file.is_file() and any(fnmatch.fnmatch(file.name, pattern) for pattern in SMALL_FILES):
                 self._replace(self.path / "model" / file.name, file.read_bytes())
 
@@ -66,33 +74,37 @@ class RunFolder:
         """Forgets what was logged after `step`. Returns whether that step's own line had been written."""
         self._keep_until(step, "episode_metrics")
         for name in _BY_STEP:
-            for file in (self.path / name).glob("step_*") if (self.path / name).exists() else ():
-                if (found := re.match(r"step_(\d+)\.", file.name)) and int(found[1]) > step:
+            if not (self.path / name).exists():
+                continue
+            for file in (self.path / name).glob("step_*"):
+                numbered = re.match(r"step_(\d+)\.", file.name)
+                if numbered and int(numbered[1]) > step:
                     file.unlink()
         return self._keep_until(step, "metrics") == step
 
-    def append(self, name: str, lines: Iterable[dict[str, Any]]) -> None:
-        """Adds to `metrics` or `episode_metrics`."""
+    def append(self, name: str, lines: Iterable[Mapping[str, object]]) -> None:
+        """Adds lines to the log `name`, which is `metrics` or `episode_metrics`."""
         file = self.path / f"{name}.jsonl"
-        content = json_lines(
-            {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in line.items()} for line in lines
-        )
+        content = json_lines(map(_with_nulls, lines))
         if self._local:
             with writing(file), file.open("ab") as stream:
                 stream.write(content)
         elif content:  # objects cannot be appended to
             with writing(file):
-                self._replace(file, (file.read_bytes() if file.exists() else b"") + content)
+                before = file.read_bytes() if file.exists() else b""
+                self._replace(file, before + content)
 
-    def metrics(self) -> Iterator[dict[str, Any]]:
+    def metrics(self) -> Iterator[Line]:
+        """Reads the lines of `metrics.jsonl`."""
         file = self.path / "metrics.jsonl"
         return map(json.loads, file.read_bytes().splitlines() if file.exists() else ())
 
-    def write_responses(self, kind: str, step: int, records: Iterable[dict[str, Any]]) -> None:
+    def write_responses(self, kind: str, step: int, records: Iterable[Mapping[str, object]]) -> None:
+        """Writes a step's file in the folder `kind`, which is `trajectories` or `evaluations`."""
         self._replace(self.path / kind / f"step_{step:06d}.jsonl", json_lines(records))
 
     def _keep_until(self, step: int, name: str) -> int | None:
-        """Returns the step of the last line kept."""
+        """Drops a log's lines after `step`, and a torn last one. Returns the step of the last line kept."""
         file = self.path / f"{name}.jsonl"
         if not file.exists():
             return None
@@ -125,10 +137,13 @@ class RunFolder:
 
     def _take_lease(self) -> bool:
         lease = Lease(str(self.path), _LOCK)
-        self._lease = lease if lease.acquire() else None
-        return bool(self._lease)
+        if not lease.acquire():
+            return False
+        self._lease = lease
+        return True
 
-    def _read_description(self) -> dict[str, Any] | None:
+    def _read_description(self) -> StoredDescription | None:
+        """Returns None for a `config.json` that jaxrl did not write."""
         try:
             description = json.loads((self.path / "config.json").read_bytes())
             version = description["jaxrl_format"]
@@ -140,11 +155,18 @@ class RunFolder:
 
     def _replace(self, file: epath.Path, content: bytes) -> None:
         if self._lease:
-            self._lease.check()
+            self._lease.check()  # a job that has lost the folder must not write again
         with writing(file):
             file.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(file, content)
 
 
-def json_lines(records: Iterable[dict[str, Any]]) -> bytes:
+def _with_nulls(line: Mapping[str, object]) -> dict[str, object]:
+    """Replaces NaN and the infinities, which JSON does not have."""
+    return {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in line.items()
+    }
+
+
+def json_lines(records: Iterable[Mapping[str, object]]) -> bytes:
     return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()

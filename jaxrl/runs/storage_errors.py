@@ -14,6 +14,7 @@ from jaxrl.runs import orbax_errors
 
 @contextmanager
 def reading(path: epath.Path) -> Iterator[None]:
+    """Raises a failure inside the block as a `UserError` that names `path`."""
     advice = "Try again. If a checkpoint is damaged, move it away to use the one before."
     with _explaining(f"Cannot read {path}", advice):
         yield
@@ -21,6 +22,7 @@ def reading(path: epath.Path) -> Iterator[None]:
 
 @contextmanager
 def writing(path: epath.Path) -> Iterator[None]:
+    """Raises a failure inside the block as a `UserError` that names `path`."""
     advice = "No finished checkpoint is lost. Free some space or restore access, then run the same command to resume."
     with _explaining(f"Cannot write {path}", advice):
         yield
@@ -28,7 +30,7 @@ def writing(path: epath.Path) -> Iterator[None]:
 
 @contextmanager
 def _explaining(failure: str, advice: str) -> Iterator[None]:
-    orbax_errors.silence_echoes()
+    orbax_errors.hide_repeated_tracebacks()
     try:
         yield
     except (UserError, MemoryError, jax.errors.JaxRuntimeError):
@@ -38,7 +40,7 @@ def _explaining(failure: str, advice: str) -> Iterator[None]:
 
 
 def _cause(error: Exception) -> str:
-    """tensorstore's messages are long, and have the system's error at the end."""
+    """Returns the cause in a few words. tensorstore's messages are long, and end with the system's error."""
     if found := re.search(r"os_error_code='(\d+)'", f"{error} {error.__cause__}"):
         return os.strerror(int(found[1]))
     return getattr(error, "strerror", None) or re.split(r"\n|See full TensorStore", str(error).strip())[0][:300]

@@ -1,1 +1,1 @@
-"""What a run reports."""
+"""What a run reports: metrics, progress, warnings, memory, profiles and the HTML report."""

@@ -4,25 +4,28 @@ import logging
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from statistics import median
-from typing import Any
 
 from jaxrl.config import Config
 from jaxrl.errors import Stopped
+from jaxrl.telemetry.metrics import Line, number, number_or_none
 
 log = logging.getLogger("jaxrl")
 
 _REPEAT_EVERY = 50  # steps for which a warning holds before it is given again
 _PATIENCE = 3  # steps in a row without an update before the run stops
 # A small batch looks bad now and then by chance, so steps in a row must add up to this much. A large one does at once.
-_GROUPS, _RESPONSES = 32, 1000
+_ENOUGH_GROUPS = 32
+_ENOUGH_RESPONSES = 1000
 _WINDOW = 10  # steps at each end of a trend
 
 
 class NonFiniteWatch:
+    """Warns of a step that skipped an update, and stops the run after several in a row."""
+
     def __init__(self) -> None:
         self._bad_steps = 0
 
-    def check(self, line: dict[str, Any]) -> None:
+    def check(self, line: Line) -> None:
         self._bad_steps = self._bad_steps + 1 if line.get("skipped_updates") else 0
         if self._bad_steps >= _PATIENCE:
             raise Stopped(
@@ -36,32 +39,48 @@ class NonFiniteWatch:
 
 
 class _Trend:
+    """A metric's values in the run's first steps and in its latest."""
+
     def __init__(self, key: str) -> None:
-        self._key, self._first, self._last = key, list[float](), deque[float](maxlen=_WINDOW)
+        self._key = key
+        self._first: list[float] = []
+        self._latest: deque[float] = deque(maxlen=_WINDOW)
 
-    def add(self, line: dict[str, Any]) -> None:
-        if line.get(self._key) is not None and not line.get("skipped_updates"):
-            (self._first if len(self._first) < _WINDOW else self._last).append(line[self._key])
+    def add(self, line: Line) -> None:
+        value = number_or_none(line, self._key)
+        if value is None or line.get("skipped_updates"):
+            return
+        if len(self._first) < _WINDOW:
+            self._first.append(value)
+        else:
+            self._latest.append(value)
 
-    def ends(self) -> tuple[float, float]:
-        """The medians of the run's first steps and of its latest. Both are 0 until there are enough."""
-        return (median(self._first), median(self._last)) if len(self._last) == _WINDOW else (0, 0)
+    def medians(self) -> tuple[float, float]:
+        """Returns the medians of the first steps and of the latest. Both are 0 until there are enough."""
+        if len(self._latest) < _WINDOW:
+            return 0.0, 0.0
+        return median(self._first), median(self._latest)
 
 
 class Alarms:
-    """`history` is the lines logged so far, so that a trend is measured from the start of a run that has resumed."""
+    """Checks each step of a language run.
 
-    def __init__(self, config: Config, history: Iterable[dict[str, Any]] = ()) -> None:
+    `history` is the lines logged so far, so that a trend is measured from the start of a run that has resumed.
+    """
+
+    def __init__(self, config: Config, history: Iterable[Line] = ()) -> None:
         self._config = config
-        self._seen: Counter[str] = Counter()
-        self._evidence: Counter[str] = Counter()
+        self._times_held: Counter[str] = Counter()  # by kind of warning
+        self._evidence: Counter[str] = Counter()  # groups or responses, in the bad steps in a row so far
         self._non_finite = NonFiniteWatch()
-        self._entropy, self._gap = _Trend("entropy"), _Trend("mismatch/mean_logprob_gap")
+        self._entropy = _Trend("entropy")
+        self._gap = _Trend("mismatch/mean_logprob_gap")
         for line in history:
             self._entropy.add(line)
             self._gap.add(line)
 
     def check_failures(self, of_rewards: Sequence[str], of_episodes: Sequence[str], scored_groups: int) -> None:
+        """Warns of a step's errors, and stops the run if they left no group."""
         for what, errors in (("episode", of_episodes), ("reward", of_rewards)):
             if errors and not scored_groups:
                 raise Stopped(f"Error: the {what} failed in every group, refills included. The first: {errors[0]}")
@@ -72,30 +91,36 @@ class Alarms:
                     f"First error: {errors[0]}",
                 )
 
-    def check_groups(self, line: dict[str, Any], rewards: Sequence[Sequence[float]]) -> None:
-        """`rewards` has each scored group's. The gradient would not tell: a KL or a length penalty keeps it alive."""
-        algorithm, wanted, kept = self._config.algorithm, self._config.rollout.prompts_per_step, line["groups/kept"]
+    def check_groups(self, line: Line, rewards: Sequence[Sequence[float]]) -> None:
+        """Warns of groups that give no learning signal, are cut off or are too few.
+
+        `rewards` has each scored group's. The gradient would not tell, since a KL or a length penalty keeps it above 0.
+        """
+        algorithm = self._config.algorithm
+        wanted = self._config.rollout.prompts_per_step
+        kept = number(line, "groups/kept")
         # A critic learns from a reward that never varies within a group, as with one sample of each prompt.
         compared = [[reward for group in rewards for reward in group]] if self._config.critic.enabled else rewards
         varied = any(len(set(group)) > 1 for group in compared)
-        silent = algorithm.advantage != "none" and not (varied and kept)
+        no_signal = algorithm.advantage != "none" and not (varied and kept)
         responses = sum(map(len, rewards))
-        if self._holds("signal", silent, len(rewards), _GROUPS):
-            cause = self._why_silent(line, varied=varied)
+        if self._persists("signal", no_signal, len(rewards), _ENOUGH_GROUPS):
+            cause = self._why_no_signal(line, varied=varied)
             self._warn("signal", f"The last {self._evidence['signal']} groups gave no learning signal: {cause}.")
-        elif self._holds("truncated", line["response/truncated"] > 0.5, responses, _RESPONSES):
+        elif self._persists("truncated", _mostly_cut_off(line), responses, _ENOUGH_RESPONSES):
             self._warn("truncated", f"In step {line['step']}, {self._cut_off(line)} unless that is intended.")
-        if self._holds("short", 0 < kept <= wanted / 2, wanted, _GROUPS):
+        if self._persists("short", 0 < kept <= wanted / 2, wanted, _ENOUGH_GROUPS):
             self._warn(
                 "short",
                 f"Step {line['step']} trained on {kept} of {wanted} groups: "
                 f"algorithm.max_refills={algorithm.max_refills} ran out.",
             )
 
-    def check_metrics(self, line: dict[str, Any]) -> None:
+    def check_metrics(self, line: Line) -> None:
+        """Warns of collapsing entropy, of trainer and sampler drifting apart, and of skipped updates."""
         self._entropy.add(line)
         self._gap.add(line)
-        first, last = self._entropy.ends()
+        first, last = self._entropy.medians()
         if last < min(first / 5, 0.1):
             self._warn(
                 "entropy",
@@ -103,14 +128,14 @@ class Alarms:
                 "explores. Unless the task is solved, lower optimizer.learning_rate, or raise algorithm.clip_high or "
                 "algorithm.entropy_coef.",
             )
-        first, last = self._gap.ends()
+        first, last = self._gap.medians()
         if last > max(3 * first, 0.05):
             self._warn(
                 "gap",
                 f"The log-probability gap between trainer and sampler has grown from {first:.2g} to {last:.2g} by "
                 f"step {line['step']}. To keep the run stable, {', or '.join(self._gap_remedies(line))}.",
             )
-        if (line.get("mismatch/masked") or 0) > 0.5:
+        if (number_or_none(line, "mismatch/masked") or 0) > 0.5:
             self._warn(
                 "masked",
                 f"In step {line['step']}, the importance mask dropped {line['mismatch/masked']:.0%} of the tokens. "
@@ -118,7 +143,7 @@ class Alarms:
             )
         self._non_finite.check(line)
 
-    def _why_silent(self, line: dict[str, Any], *, varied: bool) -> str:
+    def _why_no_signal(self, line: Line, *, varied: bool) -> str:
         if varied:
             return (
                 "rewards differed, but dynamic sampling drops a group that is all correct or all wrong. "
@@ -126,19 +151,21 @@ class Alarms:
             )
         if line["reward/accuracy"] == 1:
             return "every response was correct. Give data.train harder problems, or check reward.name"
-        if line["response/truncated"] > 0.5:
+        if _mostly_cut_off(line):
             return f"no group's rewards differed, and {self._cut_off(line)}"
         return (
             "no group's rewards differed. Check reward.name against the saved trajectories, "
             "or raise rollout.samples_per_prompt"
         )
 
-    def _cut_off(self, line: dict[str, Any]) -> str:
-        rollout, limit = self._config.rollout, f"delethink.chunks={self._config.delethink.chunks}"
-        limit = limit if rollout.episode == "delethink" else f"rollout.max_new_tokens={rollout.max_new_tokens}"
+    def _cut_off(self, line: Line) -> str:
+        if self._config.rollout.episode == "delethink":
+            limit = f"delethink.chunks={self._config.delethink.chunks}"
+        else:
+            limit = f"rollout.max_new_tokens={self._config.rollout.max_new_tokens}"
         return f"{line['response/truncated']:.0%} of responses were cut off at {limit}. Raise it"
 
-    def _gap_remedies(self, line: dict[str, Any]) -> list[str]:
+    def _gap_remedies(self, line: Line) -> list[str]:
         config = self._config
         remedies = {
             "lower rollout.max_staleness": config.rollout.max_staleness,
@@ -148,11 +175,16 @@ class Alarms:
         }
         return [remedy for remedy, helps in remedies.items() if helps]
 
-    def _holds(self, kind: str, now: bool, amount: int, enough: int) -> bool:
+    def _persists(self, kind: str, now: bool, amount: int, enough: int) -> bool:
+        """Adds `amount` to the evidence while a condition holds, and returns whether there is `enough`."""
         self._evidence[kind] = self._evidence[kind] + amount if now else 0
         return self._evidence[kind] >= enough
 
     def _warn(self, kind: str, message: str) -> None:
-        if self._seen[kind] % _REPEAT_EVERY == 0:
+        if self._times_held[kind] % _REPEAT_EVERY == 0:
             log.warning(message)
-        self._seen[kind] += 1
+        self._times_held[kind] += 1
+
+
+def _mostly_cut_off(line: Line) -> bool:
+    return number(line, "response/truncated") > 0.5

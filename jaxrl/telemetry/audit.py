@@ -13,7 +13,7 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import PurePath
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple, TextIO
 
 from jaxrl.data.columns import canonical_name
 from jaxrl.data.sources import read_rows
@@ -27,6 +27,8 @@ _IDS = ("experiment_id", "telemetry_pair_id")
 
 
 class Case(NamedTuple):
+    """What polling at one interval and offset would have seen of one trace. The fields are the CSV's columns."""
+
     experiment_id: str
     telemetry_pair_id: str
     interval_ms: int
@@ -60,51 +62,72 @@ def audit_memory(file: str) -> None:
 
 
 def _audit(experiment: str, pair: str, samples: Iterable[tuple[int, str, float]]) -> Iterator[Case]:
-    """`samples` are in order of time, and of falling memory within one time."""
-    seen = {interval: [(-math.inf, "")] * (interval // _TICK_MS) for interval in INTERVALS_MS}
-    peak, peak_phase, lowest = -math.inf, "", math.inf
-    first = last = tick = count = slow = 0
+    """Yields every case of one trace. `samples` are in order of time, and of falling memory within one time."""
+    # For each interval and each of its offsets: the most memory that polling has seen, and in which phase.
+    polled = {interval: [(-math.inf, "")] * (interval // _TICK_MS) for interval in INTERVALS_MS}
+    peak, peak_phase = -math.inf, ""
+    lowest = math.inf
+    first_time = last_time = 0
+    next_tick = 0
+    count = 0
+    late = 0  # samples that came well over a tick after the one before
     for time, phase, used in samples:
         if not count:
-            first = last = time
-        elif time == last:
+            first_time = last_time = time
+        elif time == last_time:  # another device, which used less
             continue
-        count, slow, last, lowest = count + 1, slow + (time - last > 1.5 * _TICK_NS), time, min(lowest, used)
+        count += 1
+        if time - last_time > 1.5 * _TICK_NS:
+            late += 1
+        last_time = time
+        lowest = min(lowest, used)
         if used > peak:
             peak, peak_phase = used, phase
         # This is the first sample at or after each of the ticks that have passed since the one before it.
-        passed = range(tick, tick := (time - first) // _TICK_NS + 1)
-        for by_offset in seen.values():
-            for i in passed[: len(by_offset)]:
-                if used > by_offset[i % len(by_offset)][0]:
-                    by_offset[i % len(by_offset)] = (used, phase)
-    if slow > count / 2:
+        ticks = range(next_tick, (time - first_time) // _TICK_NS + 1)
+        next_tick = ticks.stop
+        for by_offset in polled.values():
+            for tick in ticks[: len(by_offset)]:
+                offset = tick % len(by_offset)
+                if used > by_offset[offset][0]:
+                    by_offset[offset] = (used, phase)
+    if late > count / 2:
         _warn(f"{experiment} has samples over {_TICK_MS} ms apart. Record with telemetry.memory_period_ms={_TICK_MS}.")
     if lowest == peak:
         _warn(f"{experiment} is flat, so it shows nothing. On a GPU, record with XLA_PYTHON_CLIENT_PREALLOCATE=false.")
-    for interval, by_offset in seen.items():
-        for i, (found, phase) in enumerate(by_offset):
-            found, agrees = found if found >= 0 else math.nan, int(phase == peak_phase != "")
-            yield Case(experiment, pair, interval, i * _TICK_MS, peak, found, peak - found, peak_phase, phase, agrees)
+    for interval, by_offset in polled.items():
+        for offset, (most, phase) in enumerate(by_offset):
+            seen = most if most >= 0 else math.nan  # the trace ended before this offset
+            agrees = int(phase == peak_phase and phase != "")
+            offset_ms = offset * _TICK_MS
+            yield Case(experiment, pair, interval, offset_ms, peak, seen, peak - seen, peak_phase, phase, agrees)
 
 
-def _summary(interval: int, cases: list[Case]) -> tuple[float, ...]:
+def _summary(interval: int, cases: list[Case]) -> tuple[int, int, float, float, int]:
     own = [case for case in cases if case.interval_ms == interval]
     missed = [case.peak_underestimate_mib for case in own if not math.isnan(case.peak_underestimate_mib)]
     return interval, len(own), fmean(missed), max(missed), sum(case.phase_agreement for case in own)
 
 
 def _samples(file: str) -> Iterator[tuple[str, str, int, str, float]]:
-    header: Any = None
+    """Yields each row's experiment, pair, time, phase and memory."""
+    header = None
     for place, row in read_rows(file, "train", (*_NEEDED, *_IDS, "step", "gpu_index")):
         if row.keys() != header:
-            header, names = row.keys(), {canonical_name(name): name for name in row}
-            if missing := [name for name in _NEEDED if name not in names]:
-                raise UserError(f"{place}: no column `{missing[0]}`. A memory trace needs {', '.join(_NEEDED)}.")
-            columns = [names.get(name, "") for name in (*_IDS, *_NEEDED)]
-        experiment, pair, time, phase, used = ["" if (c := row.get(n)) is None else str(c).strip() for n in columns]
-        experiment = experiment or _name(file, place.rpartition(", ")[0])
+            header = row.keys()
+            columns = _columns(header, place)
+        cells = [row.get(column) for column in columns]
+        experiment, pair, time, phase, used = ["" if cell is None else str(cell).strip() for cell in cells]
+        experiment = experiment or _trace_name(file, place.rpartition(", ")[0])
         yield experiment, pair, _nanoseconds(time, place), phase.lower(), _mebibytes(used, place)
+
+
+def _columns(header: Iterable[str], place: str) -> list[str]:
+    """Returns how a header spells the two ids and the needed columns. A missing id gives ""."""
+    spellings = {canonical_name(name): name for name in header}
+    if missing := [name for name in _NEEDED if name not in spellings]:
+        raise UserError(f"{place}: no column `{missing[0]}`. A memory trace needs {', '.join(_NEEDED)}.")
+    return [spellings.get(name, "") for name in (*_IDS, *_NEEDED)]
 
 
 def _nanoseconds(text: str, place: str) -> int:
@@ -123,7 +146,8 @@ def _nanoseconds(text: str, place: str) -> int:
 
 def _mebibytes(text: str, place: str) -> float:
     try:
-        if 0 <= (value := float(text.removesuffix("MiB"))) < math.inf:
+        value = float(text.removesuffix("MiB"))
+        if 0 <= value < math.inf:
             return value
     except ValueError:
         pass
@@ -131,8 +155,8 @@ def _mebibytes(text: str, place: str) -> float:
 
 
 @lru_cache(maxsize=1)
-def _name(source: str, file: str) -> str:
-    """The run that wrote the file. Other files that match one pattern are parts of one trace."""
+def _trace_name(source: str, file: str) -> str:
+    """Names a trace after the run that wrote `file`. Other files that match one pattern are parts of one trace."""
     path = PurePath(os.path.abspath(file))
     if path.name.startswith("memory."):
         return path.parent.name
@@ -141,13 +165,13 @@ def _name(source: str, file: str) -> str:
     return PurePath(source.removesuffix(".gz")).stem
 
 
-def _print(stream: Any, columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+def _print(stream: TextIO, columns: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
     writer = csv.writer(stream, lineterminator="\n")
     writer.writerow(columns)
     writer.writerows(map(_cell, row) for row in rows)
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     if isinstance(value, str) and value.startswith(("=", "+", "-", "@")):
         return f"'{value}"  # A spreadsheet would run it as a formula.
     return f"{value:.10g}" if isinstance(value, float) else value

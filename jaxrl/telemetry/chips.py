@@ -3,13 +3,14 @@
 import re
 from typing import NamedTuple
 
-MIB, GIB = 2**20, 2**30
-MARGIN_MIB = 2048  # a peak this near the capacity is too near
+MIB = 2**20
+GIB = 2**30
+MARGIN_MIB = 2048  # a peak should stay this far below the capacity
 
 
 class Chip(NamedTuple):
     platform: str
-    kind: str  # matches JAX's `device_kind`
+    kind: str  # a regular expression for JAX's `device_kind`
     memory_gib: float  # of a TPU, what its runtime leaves for programs
     tflops: float  # dense bfloat16
     link_gbps: float  # gigabytes a second that a collective brings to one chip, within a slice or a node

@@ -1,15 +1,14 @@
 """Counts compilations, including those that the persistent cache answers."""
 
-from typing import Any
-
 import jax
 
 _total = 0
 
 
-def _count(event: str, duration_secs: float, **_: Any) -> None:
+def _count(event: str, duration_secs: float, **_: object) -> None:
     global _total
-    _total += event == "/jax/core/compile/backend_compile_duration"
+    if event == "/jax/core/compile/backend_compile_duration":
+        _total += 1
 
 
 jax.monitoring.register_event_duration_secs_listener(_count)
@@ -20,6 +19,7 @@ class CompileCounter:
         self._seen = _total
 
     def take(self) -> int:
-        """Compilations since the last call."""
-        new, self._seen = _total - self._seen, _total
-        return new
+        """Returns the number of compilations since the last call."""
+        before = self._seen
+        self._seen = _total
+        return self._seen - before

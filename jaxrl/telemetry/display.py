@@ -1,77 +1,60 @@
-"""What the user watches: a progress bar, or a line for each step in a log file, and wandb when asked for."""
+"""What the terminal shows: a progress bar, or a line for each step where the output is a file, and evaluations."""
 
 import logging
-import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from jaxrl.appo_config import AppoConfig
-from jaxrl.config import Config
-from jaxrl.telemetry.wandb_feed import WandbFeed
+from jaxrl.telemetry.metrics import Line, number
 
 log = logging.getLogger("jaxrl")
 
-
-def _status(line: dict[str, Any]) -> str:
-    return (
-        f"reward {line['reward/mean']:.2f}, {line['time/tokens_per_second']:,.0f} tok/s, "
-        f"sample {line['time/sample']:.1f}s, train {line['time/train']:.1f}s"
-    )
+_BAR_FORMAT = "{n_fmt}/{total_fmt} |{bar}| {remaining}{postfix}"  # short enough for 80 columns
 
 
-class Display(ExitStack):
-    def __init__(self, config: Config | AppoConfig, status: Callable[[dict[str, Any]], str] = _status) -> None:
-        super().__init__()
-        self._config, self._status = config, status
-        self._bar: Any = None
-        self._wandb: WandbFeed | None = None
-        self._responses: list[dict[str, Any]] = []
+class Display:
+    """Shows a run's progress towards `steps`. `status` sums up a line of metrics in a few words."""
 
-    def start_wandb(self, settings: dict[str, Any], run_id: str | None) -> str | None:
-        """Returns the run's id, which the next resume passes back."""
-        if self._config.wandb.project:
-            run_id, name = run_id or secrets.token_hex(6), self._config.run_dir.rstrip("/").rpartition("/")[2]
-            self._wandb = WandbFeed(self._config.wandb, name, run_id, settings)
-            self.callback(self._wandb.close)
-        return run_id
+    def __init__(self, steps: int, status: Callable[[Line], str]) -> None:
+        self._steps = steps
+        self._status = status
+        self._bar: tqdm | None = None
+        self._cleanup = ExitStack()
 
-    def show_responses(self, step: int, records: Sequence[dict[str, Any]]) -> None:
-        config = self._config.wandb
-        if self._wandb and config.samples and step % config.samples_every == 0:
-            self._responses = list(records[:: max(1, len(records) // config.samples)][: config.samples])
-
-    def show(self, line: dict[str, Any]) -> None:
-        if self._wandb:
-            self._wandb.send(line, self._responses)
-            self._responses = []
-        if "loss" in line:
+    def show(self, line: Line) -> None:
+        if "loss" in line:  # the line of step 0 has only an evaluation
             self._advance(line)
-        for prefix in (key[:-8] for key in line if key.startswith("eval/") and key.endswith("/accuracy")):
-            passes = {
-                key.removeprefix(prefix): value for key, value in line.items() if key.startswith(f"{prefix}pass@")
-            }
-            more = "".join(f", {name} {value:.1%}" for name, value in passes.items() if name != "pass@1")
-            name = f" on {prefix[5:-1]}" * (prefix != "eval/")
-            log.info(
-                "Evaluation%s at step %d: accuracy %.1f%%%s", name, line["step"], 100 * line[f"{prefix}accuracy"], more
-            )
+        for key in line:
+            if key.startswith("eval/") and key.endswith("/accuracy"):
+                _show_evaluation(line, key.removesuffix("accuracy"))
 
-    def _advance(self, line: dict[str, Any]) -> None:
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _advance(self, line: Line) -> None:
+        step = number(line, "step")
         status = self._status(line)
         if self._bar is None:
-            layout = "{n_fmt}/{total_fmt} |{bar}| {remaining}{postfix}"  # short enough for 80 columns
-            bar = tqdm(
-                total=self._config.steps, initial=line["step"], bar_format=layout, disable=None, dynamic_ncols=True
-            )
-            self._bar = self.enter_context(bar)
+            bar = tqdm(total=self._steps, initial=step, bar_format=_BAR_FORMAT, disable=None, dynamic_ncols=True)
+            self._bar = self._cleanup.enter_context(bar)
             if not bar.disable:
-                self.enter_context(logging_redirect_tqdm([log]))
+                self._cleanup.enter_context(logging_redirect_tqdm([log]))
         if self._bar.disable:
-            log.info("Step %d/%d: %s", line["step"], self._config.steps, status)
+            log.info("Step %d/%d: %s", step, self._steps, status)
         else:
             self._bar.set_postfix_str(status)
-            self._bar.update(line["step"] - self._bar.n)
+            self._bar.update(step - self._bar.n)
+
+
+def _show_evaluation(line: Line, prefix: str) -> None:
+    """Prints the results of the set whose keys start with `prefix`, which is `eval/` or `eval/NAME/`."""
+    name = prefix.removeprefix("eval/").removesuffix("/")
+    passes = "".join(
+        f", {key.removeprefix(prefix)} {value:.1%}"
+        for key, value in line.items()
+        if key.startswith(f"{prefix}pass@") and key != f"{prefix}pass@1"
+    )
+    percent = 100 * number(line, f"{prefix}accuracy")
+    log.info("Evaluation%s at step %d: accuracy %.1f%%%s", f" on {name}" if name else "", line["step"], percent, passes)

@@ -11,8 +11,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
+import jax
 import psutil
 
 from jaxrl.telemetry.chips import MIB
@@ -24,7 +26,7 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 class Level(NamedTuple):
-    """In MiB."""
+    """How full one memory is, in MiB."""
 
     used: int
     capacity: int
@@ -32,14 +34,16 @@ class Level(NamedTuple):
 
 
 class Reading(NamedTuple):
+    """One device at one moment."""
+
     number: int  # of the device on its host
-    device: Level
-    allocator: Level | None = None
-    utilization: int | None = None
+    device: Level  # the whole card where the driver says, and otherwise the same as `allocator`
+    allocator: Level | None = None  # JAX's own
+    utilization: int | None = None  # in percent
 
 
 def host_capacity() -> int:
-    """Bytes of this machine's memory, or of its container's."""
+    """Returns the bytes of this machine's memory, or of its container's."""
     limits = [psutil.virtual_memory().total]
     for file in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):
@@ -48,8 +52,11 @@ def host_capacity() -> int:
 
 
 class Gauges:
-    def __init__(self, devices: Sequence[Any]) -> None:
-        self._capacity, self._statm = host_capacity() // MIB, None
+    """Reads the memory of some devices, and of this process."""
+
+    def __init__(self, devices: Sequence[jax.Device]) -> None:
+        self._capacity = host_capacity() // MIB
+        self._statm: int | None = None
         if sys.platform == "linux":  # psutil would open this file anew for each sample, at most of a sample's cost
             self._statm = os.open("/proc/self/statm", os.O_RDONLY)
             weakref.finalize(self, os.close, self._statm)
@@ -57,7 +64,10 @@ class Gauges:
         self._devices = [_gauge(i, device) for i, device in enumerate(devices) if device.platform != "cpu"]
 
     def read(self, *, thorough: bool = True) -> tuple[list[Reading], Level]:
-        """Each device, and the resident memory of this process. Its high-water mark costs a walk over all threads."""
+        """Returns a reading of each device, and the resident memory of this process.
+
+        Only a `thorough` reading has the process's high-water mark, which costs a walk over all its threads.
+        """
         most = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RUSAGE_UNIT if thorough else 0
         host = Level(_mib(self._resident()), self._capacity, _mib(most))
         return [read() for read in self._devices] or [Reading(0, host)], host
@@ -68,7 +78,8 @@ class Gauges:
         return int(os.pread(self._statm, 128, 0).split()[1]) * mmap.PAGESIZE
 
 
-def _gauge(number: int, device: Any) -> Callable[[], Reading]:
+def _gauge(number: int, device: jax.Device) -> Callable[[], Reading]:
+    """Returns a function that reads one device: through NVML where that works, and otherwise from JAX's allocator."""
     if device.platform == "gpu":
         try:
             import pynvml
@@ -84,25 +95,32 @@ def _gauge(number: int, device: Any) -> Callable[[], Reading]:
 
 
 def _bus_id(ordinal: int) -> str:
-    """CUDA numbers the visible GPUs in its own order, and NVML all of them in another. The bus is common to both."""
-    cuda, device, text = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(32)
-    if code := cuda.cuDeviceGet(ctypes.byref(device), ordinal) or cuda.cuDeviceGetPCIBusId(text, len(text), device):
+    """Returns a GPU's PCI address. CUDA numbers the visible GPUs in its own order, and NVML all of them in another."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+    device = ctypes.c_int()
+    text = ctypes.create_string_buffer(32)
+    code = cuda.cuDeviceGet(ctypes.byref(device), ordinal)
+    if code == 0:
+        code = cuda.cuDeviceGetPCIBusId(text, len(text), device)
+    if code != 0:
         raise OSError(f"CUDA error {code}")
     return text.value.decode()
 
 
-def _read_nvml(nvml: Any, handle: Any, number: int, device: Any) -> Reading:
-    memory, busy = nvml.nvmlDeviceGetMemoryInfo(handle), nvml.nvmlDeviceGetUtilizationRates(handle).gpu
+def _read_nvml(nvml: ModuleType, handle: object, number: int, device: jax.Device) -> Reading:
+    memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+    busy = nvml.nvmlDeviceGetUtilizationRates(handle).gpu
     return Reading(number, Level(_mib(memory.used), _mib(memory.total)), _allocator(device), busy)
 
 
-def _read_allocator(number: int, device: Any) -> Reading:
+def _read_allocator(number: int, device: jax.Device) -> Reading:
     level = _allocator(device)
     return Reading(number, level or Level(0, 0), level)
 
 
-def _allocator(device: Any) -> Level | None:
-    if not (stats := device.memory_stats()):
+def _allocator(device: jax.Device) -> Level | None:
+    stats = device.memory_stats()
+    if not stats:
         return None  # the allocator of a colocated run keeps no figures
     # A TPU counts the temporaries of a running program as reserved, not as in use.
     used = stats["bytes_in_use"] + stats.get("bytes_reserved", 0)

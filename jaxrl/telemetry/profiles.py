@@ -9,14 +9,15 @@ from etils import epath
 
 
 class Profiler:
-    """Every host holds one, and traces its own devices into `profiles/step_00000N/host_K`."""
+    """Traces this host's devices into `profiles/step_00000N/host_K`. Every host holds one."""
 
     def __init__(self, run_dir: epath.Path, steps: Iterable[str]) -> None:
-        self._folder, self._steps = run_dir / "profiles", set(map(int, steps))
+        self._folder = run_dir / "profiles"
+        self._steps = set(map(int, steps))
         self._running: tuple[int, tempfile.TemporaryDirectory] | None = None
 
     def start(self, step: int) -> None:
-        """Does nothing unless `step` is one of those chosen."""
+        """Ends any trace, and starts one if `step` is among those chosen."""
         self.stop()
         if step in self._steps:
             options = jax.profiler.ProfileOptions()
@@ -27,9 +28,11 @@ class Profiler:
             self._running = step, scratch
 
     def stop(self) -> None:
+        """Ends any trace, and copies it to the run folder."""
         if not self._running:
             return
-        (step, scratch), self._running = self._running, None
+        step, scratch = self._running
+        self._running = None
         with scratch:
             jax.profiler.stop_trace()
             for file in filter(Path.is_file, Path(scratch.name).rglob("*")):

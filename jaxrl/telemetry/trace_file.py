@@ -11,6 +11,8 @@ HEADER = (
 
 
 class LocalTrace:
+    """Appends to `memory.csv` on a disk."""
+
     seconds_between_writes = 1.0
 
     def __init__(self, run_dir: epath.Path) -> None:
@@ -27,7 +29,7 @@ class LocalTrace:
 
 
 class RemoteTrace:
-    """Objects cannot be appended to. Each write is a part in `memory/`; a week's would take too long to join."""
+    """Writes numbered parts in `memory/`: objects cannot be appended to, and a week's would take too long to join."""
 
     seconds_between_writes = 30.0
 
@@ -40,4 +42,4 @@ class RemoteTrace:
 
 
 def trace_in(run_dir: epath.Path) -> LocalTrace | RemoteTrace:
-    return (RemoteTrace if "://" in str(run_dir) else LocalTrace)(run_dir)
+    return RemoteTrace(run_dir) if "://" in str(run_dir) else LocalTrace(run_dir)

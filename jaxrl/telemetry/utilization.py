@@ -3,33 +3,43 @@
 import math
 from collections.abc import Sequence
 
-from jaxrl.config import Config
 from jaxrl.learner.packing import Batch
 from jaxrl.models.transformer import Transformer
 from jaxrl.telemetry.chips import chip_of
 
 
 def mfu(
-    model: Transformer, config: Config, batches: Sequence[Batch], seconds: float, critic: Transformer | None = None
+    model: Transformer,
+    batches: Sequence[Batch],
+    seconds: float,
+    *,
+    epochs: int = 1,
+    critic: Transformer | None = None,
+    peak_tflops: float | None = None,
 ) -> float | None:
-    """None where the devices' peak speed is not known. Padding and rematerialised work do not count."""
+    """Returns the MFU of training on `batches` in `seconds`, or None where the devices' peak speed is not known.
+
+    `peak_tflops` overrides the known figure. Padding and rematerialised work do not count.
+    """
     devices = model.layout.mesh.devices
     chip = chip_of(devices.flat[0].device_kind)
-    peak = config.telemetry.peak_tflops or (chip and chip.tflops)
-    if not peak:
+    peak = peak_tflops or (chip.tflops if chip else None)
+    if peak is None:
         return None
     flops = 0.0
-    for micro in (batch.micro for batch in batches):
+    for batch in batches:
+        micro = batch.micro
         positions = micro.rows.positions[micro.real]
         flops += head_flops(model, int(micro.loss_mask.sum()))
         for learner in filter(None, (model, critic)):
             flops += layer_flops(learner, len(positions), learner.family.keys_seen(positions))
-    return config.algorithm.epochs * flops / (seconds * devices.size * peak * 1e12)
+    return epochs * flops / (seconds * devices.size * peak * 1e12)
 
 
 def layer_flops(model: Transformer, tokens: float, pairs: float) -> float:
-    """Forward and backward, for `tokens` that attend to `pairs` keys in all."""
-    arch, per_token = model.arch, 0.0
+    """Counts the layers' forward and backward work, for `tokens` that attend to `pairs` keys in all."""
+    arch = model.arch
+    per_token = 0.0
     for name, weight in model.weights.items():
         if "layers" in weight.axes and len(weight.shape) > 2 and not weight.integer:
             used = arch.top_k / arch.experts if "experts" in weight.axes else 1
@@ -39,4 +49,5 @@ def layer_flops(model: Transformer, tokens: float, pairs: float) -> float:
 
 
 def head_flops(model: Transformer, targets: float) -> float:
+    """Counts the output head's forward and backward work. LoRA freezes the head."""
     return (4 if model.lora.rank else 6) * targets * model.arch.vocab * model.arch.width

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +27,7 @@ from jaxrl.models.transformer import Transformer
 from jaxrl.parallel.mesh import build_mesh
 from jaxrl.parallel.sharding import Layout
 from jaxrl.runs import checkpoints
+from jaxrl.runs.damage import kvstore_spec
 from jaxrl.runs.run_folder import RunFolder
 
 SHARD_BYTES = 4 * 2**30
@@ -35,7 +37,8 @@ LARGEST_IN_MEMORY = 8 * 2**30  # bytes of one stack of weights; DeepSeek-V4-Flas
 def export(run_dir: str, out: str, step: int | None = None, dtype: str = "float32") -> epath.Path:
     """Writes `out`, which appears only when whole. Returns the checkpoint that it read."""
     configure_process()
-    checkpoint, target = checkpoints.find(run_dir, step), Path(out).expanduser().resolve()
+    checkpoint = checkpoints.find(run_dir, step)
+    target = Path(out).expanduser().resolve()
     if "://" in out or (target.exists() and (target.is_file() or any(target.iterdir()))):
         raise UserError(f"Cannot export to {out!r}: give a new or empty local folder.")
     RunFolder(str(checkpoint.parent.parent))  # refuses a newer format, and an Atari run
@@ -57,8 +60,8 @@ def export(run_dir: str, out: str, step: int | None = None, dtype: str = "float3
     return checkpoint
 
 
-def _exported_config(hf_config: dict, dtype: str) -> dict:
-    """An export has no quantised weights and no multi-token block."""
+def _exported_config(hf_config: dict[str, Any], dtype: str) -> dict[str, object]:
+    """Adapts the base model's `config.json` to an export, which has no quantised weights and no multi-token block."""
     config = {key: value for key, value in hf_config.items() if key not in ("quantization_config", "expert_dtype")}
     if config["model_type"] == "deepseek_v4":
         config["num_nextn_predict_layers"] = 0
@@ -68,13 +71,18 @@ def _exported_config(hf_config: dict, dtype: str) -> dict:
 
 
 def _tensors(
-    checkpoint: epath.Path, hf_config: dict, dtype: np.dtype, scratch: Path
+    checkpoint: epath.Path, hf_config: dict[str, object], dtype: np.dtype, scratch: Path
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """Trained weights come from the checkpoint and the rest from the base model, with LoRA's adapters merged."""
-    record, arch = checkpoints.read_record(checkpoint), read_architecture(hf_config)
+    """Yields each tensor under its Hugging Face name, with LoRA's adapters merged.
+
+    Trained weights come from the checkpoint, and the rest from the base model.
+    """
+    record = checkpoints.read_record(checkpoint)
+    arch = read_architecture(hf_config)
     settings = record["settings"]
     lora = Lora(settings["model.lora_rank"], settings["model.lora_alpha"])
-    model = Transformer(arch, Layout(build_mesh(MeshConfig(), arch.dimensions(), jax.devices("cpu")[:1])), lora)
+    mesh = build_mesh(MeshConfig(), arch.dimensions(), jax.devices("cpu")[:1])
+    model = Transformer(arch, Layout(mesh), lora)
     base = None if all(map(model.is_trained, model.weights)) else Source(settings["model.path"])
     if base and base.fingerprint() != record["model_fingerprint"]:
         raise UserError(f"The run was trained on other weights than those now at {settings['model.path']}.")
@@ -93,12 +101,15 @@ def _tensors(
         if weight.adapter:
             continue
         stack = value = None  # a spilled file keeps its disk space for as long as it is mapped
-        stack, adapter = trained(name) if model.is_trained(name) else None, name.removesuffix("weight") + "lora_"
+        if model.is_trained(name):
+            stack = trained(name)
+        adapter = name.removesuffix("weight") + "lora_"
         factors = [trained(adapter + factor) for factor in "ba" if adapter + factor in model.weights]
         for index, stored in stored_tensors(name, weight):
             value = untrained(name, weight, index) if stack is None else stack[index]
             if factors:
-                value += lora.scale * factors[0][index] @ factors[1][index]
+                lora_b, lora_a = factors
+                value += lora.scale * lora_b[index] @ lora_a[index]
             # DeepSeek's own files keep the sinks, biases and stream gates in float32.
             keeps_type = weight.integer or (arch.deepseek and weight.precise)
             yield stored, np.array(value, value.dtype if keeps_type else dtype, order="C")
@@ -106,24 +117,24 @@ def _tensors(
 
 def _spill(checkpoint: epath.Path, name: str, file: Path) -> np.ndarray:
     """Copies a stack to disk, a stored chunk at a time. Orbax reads only whole arrays, and a chunk spans the layers."""
-    folder = str(checkpoint / "params")
-    store = {"driver": "ocdbt", "base": f"{folder}/" if "://" in folder else {"driver": "file", "path": f"{folder}/"}}
+    store = {"driver": "ocdbt", "base": kvstore_spec(checkpoint / "params"), "path": f"{name}/"}
     try:
         stored = tensorstore.open(
-            {"driver": "zarr", "kvstore": store | {"path": f"{name}/"}, "fill_missing_data_reads": False}, read=True
+            {"driver": "zarr", "kvstore": store, "fill_missing_data_reads": False}, read=True
         ).result()
         file.unlink(missing_ok=True)
         stack = np.lib.format.open_memmap(file, "w+", np.float32, stored.shape)
         sizes = zip(stack.shape, stored.spec().to_json()["metadata"]["chunks"], strict=True)
-        cuts = [[slice(i, min(i + step, size)) for i in range(0, size, step)] for size, step in sizes]
-        for box in itertools.product(*cuts):
-            stack[box] = stored[box].read().result()
+        slices_by_axis = [[slice(i, min(i + step, size)) for i in range(0, size, step)] for size, step in sizes]
+        for chunk in itertools.product(*slices_by_axis):
+            stack[chunk] = stored[chunk].read().result()
     except ValueError as error:
         raise UserError(f"Cannot read {name} in {checkpoint}: {str(error)[:200]}") from error
     return stack
 
 
 def _write_shards(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> None:
+    """Writes safetensors files of about `SHARD_BYTES` each, and their index."""
     shard: dict[str, np.ndarray] = {}
     files: dict[str, str] = {}
     total = 0
@@ -138,6 +149,6 @@ def _write_shards(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> No
         if sum(held.nbytes for held in shard.values()) >= SHARD_BYTES:
             flush()
         shard[name] = value
-        total += shard[name].nbytes
+        total += value.nbytes
     flush()
     (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": files}, indent=2))

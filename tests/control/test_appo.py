@@ -117,7 +117,7 @@ def test_an_iteration_matches_the_plain_method(advantage, core, devices):
         config.network.activation, config.optimizer.clip_norm = "relu", 0.05
     network = Network(config, 6)
     state, batch = State.start(network), random_batch(network.memory_size)
-    learner = Learner(network, data_mesh(config), state, UPDATES)
+    learner = Learner(network, data_mesh(config.appo), state, UPDATES)
     metrics = learner.learn(batch, UPDATES // 2 * appo.batch_size)
 
     params, (loss, norm), masked = plain_iteration(state.trained.params, batch, advantage == "vtrace")

@@ -44,7 +44,7 @@ def test_the_action_on_each_frame(delays, ordering, one_stride, held, one_frame)
 
 
 def delays_of(config, count=20_000, stream=()):
-    queue, delays = ActionQueue(config, 60, 4, stream), []
+    queue, delays = ActionQueue(config, 60, 4, stream, noop=0), []
     for _ in range(count):
         delays.append(queue.issue(1))
         for _ in range(4):
@@ -72,7 +72,7 @@ def test_fixed_delays_round_up(ms, frames):
 
 
 def test_a_delay_for_each_episode_lasts_until_the_reset_which_empties_the_queue():
-    queue, episodes = ActionQueue(LatencyConfig(per_episode=True, hold="hold"), 60, 4), []
+    queue, episodes = ActionQueue(LatencyConfig(per_episode=True, hold="hold"), 60, 4, noop=0), []
     for _ in range(40):
         episodes.append({queue.issue(1) for _ in range(5)})
         assert [queue.advance() for _ in range(7)][-1] == 1

@@ -1,6 +1,5 @@
 import pytest
 
-from jaxrl.config import Config
 from jaxrl.learner.packing import pack
 from jaxrl.telemetry.chips import chip_of
 from jaxrl.telemetry.utilization import mfu
@@ -20,14 +19,13 @@ ADAPTERS = 4 * (2 * (32 + 64) + 2 * (32 + 32) + 3 * (32 + 64))
     ],
 )
 def test_mfu_counts_real_tokens_and_active_weights(family, lora, layer, head):
-    model, config = tiny.model(family, lora=lora, data=2), Config()
+    model = tiny.model(family, lora=lora, data=2)
     # The prompt's first 3 tokens are shared; the responses lie at positions 3-4 and 3-5.
     batch = pack([tiny.trajectory([1, 2, 3, 4], r) for r in ([5, 6], [7, 8, 9])], [1, -1], tiny.packing(model))
-    assert mfu(model, config, [batch], 1.0) is None
-    config.telemetry.peak_tflops, config.algorithm.epochs = 1e-6, 3
+    assert mfu(model, [batch], 1.0) is None
     keys_seen = (1 + 2 + 3) + (4 + 5) + (4 + 5 + 6)
     flops = 2 * (8 * layer + keys_seen * 3 * 2 * 2 * 64) + 5 * head
-    assert mfu(model, config, [batch], 10.0) == pytest.approx(3 * flops / (10 * 2 * 1e6))
+    assert mfu(model, [batch], 10.0, epochs=3, peak_tflops=1e-6) == pytest.approx(3 * flops / (10 * 2 * 1e6))
 
 
 def test_chips_are_known_by_the_names_that_jax_gives_them():

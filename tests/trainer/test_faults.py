@@ -6,10 +6,13 @@ import logging
 import multiprocessing
 import resource
 import shutil
+import socket
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from unittest.mock import Mock
 from urllib.parse import unquote
@@ -21,7 +24,7 @@ import wandb
 from etils import epath
 
 from jaxrl import cli
-from jaxrl.config import CheckpointConfig, Config, SGLangConfig, WandbConfig
+from jaxrl.config import CheckpointConfig, SGLangConfig, WandbConfig
 from jaxrl.errors import Stopped, UserError
 from jaxrl.hosts.process import configure_process
 from jaxrl.runs import checkpoints
@@ -29,8 +32,8 @@ from jaxrl.runs.run_folder import RunFolder
 from jaxrl.samplers.fleet.client import Fleet
 from jaxrl.samplers.fleet.member import Orders
 from jaxrl.samplers.fleet.sampler import FleetSampler
-from jaxrl.telemetry import wandb_feed
-from jaxrl.telemetry.display import Display
+from jaxrl.telemetry.trackers import background
+from jaxrl.telemetry.trackers.wandb import WandbTracker
 from jaxrl.weights.keeper import Keeper
 from jaxrl.weights.publisher import Publisher
 from tests import tiny, tiny_runs
@@ -147,13 +150,57 @@ def test_a_full_disk_during_a_checkpoint_stops_the_run_soon_and_keeps_the_others
     def fill_once_saved(saver, *arguments):
         save(saver, *arguments)
         with full_disk(16):
-            saver._written.exception()
+            while saver._manager.is_saving_in_progress():
+                time.sleep(0.01)
 
     monkeypatch.setattr(checkpoints.Saver, "save", fill_once_saved)
     (error,) = train(1, steps=9, checkpoint__every=3, checkpoint__keep=1)
     assert error.startswith(f"Error: Cannot write {run}/checkpoints/3: File too large. No finished checkpoint is lost.")
     assert saved(run) == [1, 2] and before.items() <= tiny_runs.contents(run / "checkpoints").items()
     assert not (run / "trajectories/step_000004.jsonl").exists()
+
+
+SAVING_HOST = """
+import os, resource, sys, time
+import jax, numpy
+from etils import epath
+from jaxrl.config import CheckpointConfig
+from jaxrl.errors import UserError
+from jaxrl.runs.checkpoints import Saver
+
+address, index, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+jax.distributed.initialize(address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate")
+split = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), jax.P("data"))
+weights = jax.make_array_from_process_local_data(split, numpy.random.default_rng(index).random(2**16, "float32"))
+saver = Saver(epath.Path(folder), CheckpointConfig(keep=1))
+saver.save(1, {"params": {"w": weights}}, {})
+saver.wait()
+if index == 1:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+saver.save(2, {"params": {"w": weights}}, {})
+try:
+    while True:
+        saver.check()
+        time.sleep(0.01)
+except UserError as error:
+    print(error, flush=True)
+    os._exit(1)
+"""
+
+
+@pytest.mark.slow
+def test_a_host_whose_disk_is_full_says_so_without_waiting_for_the_others(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "cwd": tiny_runs.ROOT}
+    hosts = [subprocess.Popen([sys.executable, "-c", SAVING_HOST, address, i, tmp_path], **pipes) for i in "01"]
+    try:
+        output, _ = hosts[1].communicate(timeout=200)
+    finally:
+        for host in hosts:
+            host.kill()
+    assert f"Cannot write {tmp_path}/checkpoints/2: File too large" in output and "Traceback" not in output
+    assert saved(tmp_path) == [1]
 
 
 @pytest.mark.parametrize(
@@ -284,7 +331,7 @@ def test_a_bucket_that_fails_to_answer_is_not_taken_for_damage(tmp_path, monkeyp
 def never(monkeypatch):
     """A call to wandb that does not return until the test is over."""
     for name in ("START_SECONDS", "FINISH_SECONDS"):
-        monkeypatch.setattr(wandb_feed, name, 0.5)
+        monkeypatch.setattr(background, name, 0.5)
     monkeypatch.setattr(wandb, "teardown", Mock())
     over = threading.Event()
     yield lambda *_, **__: over.wait() and Mock()
@@ -292,10 +339,9 @@ def never(monkeypatch):
 
 
 def show_steps(steps, between=lambda: None):
-    with Display(Config(wandb=WandbConfig(project="tests"))) as display:
-        display.start_wandb({}, "id")
+    with closing(background.BackgroundTracker(WandbTracker(WandbConfig(project="tests"), "run", "id", {}))) as tracker:
         for step in range(steps):
-            display.show({"step": step})
+            tracker.log({"step": step}, ())
             between()
 
 
@@ -312,7 +358,7 @@ def test_a_wandb_outage_gives_one_warning(monkeypatch, warned, never, call, faul
 
 def test_wandb_gets_the_steps_that_it_missed_once_it_starts(monkeypatch, warned, never):
     connected = Mock()
-    monkeypatch.setattr(wandb_feed, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(background, "RETRY_SECONDS", 0.01)
     monkeypatch.setattr(wandb, "init", Mock(side_effect=[ConnectionError("no route")] * 2 + [connected]))
 
     def until_connected():

@@ -5,7 +5,6 @@ import hashlib
 import json
 from collections.abc import Sequence
 from importlib import resources
-from typing import Any
 
 import jinja2
 from etils import epath
@@ -22,16 +21,19 @@ _LONGEST_SETTING = 4000  # characters
 
 
 def write_report(run_dirs: list[str], out: str | None = None) -> str:
-    """Returns where it wrote."""
+    """Writes one page about these runs, and returns where it is."""
     runs = list({run.path: run for run in map(open_run, run_dirs)}.values())
     target = _target(runs, out)
     for colour, (run, name) in enumerate(zip(runs, _names(runs), strict=True)):
-        run.name, run.colour = name, colour
-    sampled, language_runs = [], sum(run.kind == "language" for run in runs)
+        run.name = name
+        run.colour = colour
+    sampled: list[dict[str, object]] = []
+    language_runs = sum(run.kind == "language" for run in runs)
     for run in runs:
         with explaining(f"Cannot read {run.path}"):
             read_metrics(run)
-            if run.kind == "language" and (sources := sample_responses(run, PAGE_BYTES // language_runs)):
+            sources = sample_responses(run, PAGE_BYTES // language_runs) if run.kind == "language" else []
+            if sources:
                 sampled.append({"name": run.name, "sources": sources})
     page = _render(runs, sampled)
     with explaining(f"Cannot write {target}", "Choose another place with --out."):
@@ -41,7 +43,12 @@ def write_report(run_dirs: list[str], out: str | None = None) -> str:
 
 
 def _target(runs: Sequence[Run], out: str | None) -> epath.Path:
-    target = locate(out) if out else runs[0].path if len(runs) == 1 else locate(".")
+    if out:
+        target = locate(out)
+    elif len(runs) == 1:
+        target = runs[0].path
+    else:
+        target = locate(".")
     with explaining(f"Cannot write {target}"):
         if target.is_dir() or (out or "").endswith("/"):
             return target / "report.html"
@@ -51,19 +58,28 @@ def _target(runs: Sequence[Run], out: str | None) -> epath.Path:
 
 
 def _names(runs: Sequence[Run]) -> list[str]:
-    """The ends of the paths, as short as they can be and still differ."""
+    """Names the runs by the ends of their paths, as short as those can be and still differ."""
     paths = [str(run.path).split("/") for run in runs]
     for length in range(1, max(map(len, paths)) + 1):
-        if len(set(names := ["/".join(path[-length:]) for path in paths])) == len(runs):
+        names = ["/".join(path[-length:]) for path in paths]
+        if len(set(names)) == len(runs):
             break
     return names
 
 
-def _render(runs: list[Run], sampled: list[dict[str, Any]]) -> str:
+def _render(runs: list[Run], sampled: list[dict[str, object]]) -> str:
+    by_kind = {kind: [run for run in runs if run.kind == kind] for kind in _KINDS}
     sections = [
-        {"kind": kind, "title": title, "runs": own, "summary": _summary(own), "panels": panels(own), **_settings(own)}
-        for kind, title in _KINDS.items()
-        if (own := [run for run in runs if run.kind == kind])
+        {
+            "kind": kind,
+            "title": _KINDS[kind],
+            "runs": own,
+            "summary": _summary(own),
+            "panels": panels(own),
+            **_settings(own),
+        }
+        for kind, own in by_kind.items()
+        if own
     ]
     files = resources.files(__package__)
     style, template, *scripts = (
@@ -84,25 +100,29 @@ def _render(runs: list[Run], sampled: list[dict[str, Any]]) -> str:
 
 
 def _summary(runs: list[Run]) -> dict[str, list[str]]:
-    """A column for each figure, with an entry for each run."""
+    """Returns the table at the top of the page: a column for each figure, with an entry for each run."""
 
     def change(series: Series, form: str) -> str:
-        ends = series.values[:1] + series.values[1:][-1:]
+        ends = [series.values[0], series.values[-1]] if len(series) > 1 else series.values
         return " → ".join(format(value, form) for value in ends)
 
     def progress(run: Run) -> str:
-        done, planned = "none" if run.last_step is None else f"{run.last_step:,}", run.settings.get("steps")
+        done = "none" if run.last_step is None else f"{run.last_step:,}"
+        planned = run.settings.get("steps")
         return f"{done} of {planned:,}" if isinstance(planned, int) else done
 
     if runs[0].kind == "control":
-        subject, steps, figures = ("Game", "env.game"), "Decisions", {"Training score": ("score/recent", ",.1f")}
-        figures |= {"Evaluation score": ("eval/score", ",.1f")}
+        subject, subject_key = "Game", "env.game"
+        steps = "Decisions"
+        figures = {"Training score": ("score/recent", ",.1f"), "Evaluation score": ("eval/score", ",.1f")}
     else:
-        subject, steps, figures = ("Model", "model.path"), "Steps", {"Reward": ("reward/mean", ".3g")}
+        subject, subject_key = "Model", "model.path"
+        steps = "Steps"
+        figures = {"Reward": ("reward/mean", ".3g")}
         figures |= {f"Accuracy on {name or 'evaluation'}": (key, ".1%") for name, key in evaluation_sets(runs).items()}
     seconds = [sum(sum(series.values) for series in time_by_phase(run).values()) for run in runs]
     columns = {
-        subject[0]: [str(run.settings.get(subject[1], "")) for run in runs],
+        subject: [str(run.settings.get(subject_key, "")) for run in runs],
         steps: [progress(run) for run in runs],
         "Time": [duration(total) if total else "" for total in seconds],
         **{title: [change(run.series[key], form) for run in runs] for title, (key, form) in figures.items()},
@@ -111,12 +131,15 @@ def _summary(runs: list[Run]) -> dict[str, list[str]]:
 
 
 def _settings(runs: list[Run]) -> dict[str, dict[str, list[str]]]:
-    def text(value: Any) -> str:
+    """Sorts the settings into those that differ between the runs and those that they share."""
+
+    def text(value: object) -> str:
         whole = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
         extra = len(whole) - _LONGEST_SETTING
         return whole if extra <= 0 else f"{whole[:_LONGEST_SETTING]} … {extra:,} characters left out"
 
-    differing, shared = {}, {}
+    differing = {}
+    shared = {}
     for key in dict.fromkeys(key for run in runs for key in run.settings):
         texts = [text(run.settings[key]) if key in run.settings else "—" for run in runs]
         if all(key in run.settings and run.settings[key] == runs[0].settings[key] for run in runs):

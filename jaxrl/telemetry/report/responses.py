@@ -6,9 +6,10 @@ import json
 import random
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from etils import epath
 
@@ -19,16 +20,44 @@ READ_BYTES = 480 * MIB  # of each run; more only if a source's first and last fi
 FILE_BYTES = 128 * MIB
 MOST_STEPS = 40
 MOST_RESPONSES = 64  # of a group
-LONGEST_TEXT, _SHORTEST_TEXT = 8000, 125  # characters
+LONGEST_TEXT = 8000  # characters
+_SHORTEST_TEXT = 125
 _LEAST_FOR_A_STEP = 100_000  # bytes of the page
+
+
+_Text = list[str | int]  # [text], or [its start, the number of characters left out, its end]
+_StepFile = tuple[int, epath.Path]
+
+
+class _Group(TypedDict):
+    """One problem's responses, as `groups.js` reads them."""
+
+    label: str  # its status, or its evaluation set
+    draw: int
+    row: str
+    prompt: _Text
+    answer: _Text
+    size: int
+    correct: int
+    reward: float | None
+    responses: list[dict[str, object]]
+
+
+class _Step(TypedDict):
+    step: int
+    groups: list[_Group]
+    total: int  # groups in the file
+    fault: str  # what could not be read
 
 
 @dataclass(frozen=True)
 class Source:
+    """One kind of response file."""
+
     title: str
     folder: str
     pattern: str
-    weight: int  # its claim on the bounds
+    weight: int  # its share of the bounds, against the other sources'
 
 
 _SOURCES = (
@@ -38,14 +67,16 @@ _SOURCES = (
 )
 
 
-def sample_responses(run: Run, page_bytes: int) -> list[dict[str, Any]]:
-    """For each source that has files, some groups of some steps."""
-    found = {source: files for source in _SOURCES if (files := _files(run, source))}
-    sampled = []
+def sample_responses(run: Run, page_bytes: int) -> list[dict[str, object]]:
+    """Returns some groups of some steps, for each source that has files, and notes on the run what is left out."""
+    listed = {source: _files(run, source) for source in _SOURCES}
+    found = {source: files for source, files in listed.items() if files}
+    sampled: list[dict[str, object]] = []
     for source, files in found.items():
         share = source.weight / sum(each.weight for each in found)
         steps = _sample_steps(files, int(READ_BYTES * share), int(page_bytes * share))
-        shown, total = sum(len(step["groups"]) for step in steps), sum(step["total"] for step in steps)
+        shown = sum(len(step["groups"]) for step in steps)
+        total = sum(step["total"] for step in steps)
         if len(steps) < len(files) or shown < total:
             run.notes.append(
                 f"{source.title} responses: {len(steps):,} of {len(files):,} steps, evenly spaced, "
@@ -56,17 +87,19 @@ def sample_responses(run: Run, page_bytes: int) -> list[dict[str, Any]]:
     return sampled
 
 
-def _files(run: Run, source: Source) -> list[tuple[int, epath.Path]]:
+def _files(run: Run, source: Source) -> list[_StepFile]:
     folder = run.path / source.folder
     matches = (re.fullmatch(source.pattern, file.name) for file in (folder.iterdir() if folder.exists() else ()))
     return sorted((int(match[1]), folder / match[0]) for match in matches if match)
 
 
-def _sample_steps(files: list[tuple[int, epath.Path]], read_bytes: int, page_bytes: int) -> list[dict[str, Any]]:
+def _sample_steps(files: list[_StepFile], read_bytes: int, page_bytes: int) -> list[_Step]:
+    """Samples as many evenly spaced steps as both bounds allow, and at least the first and the last."""
     with ThreadPoolExecutor(4) as pool:  # a bucket is slow to answer
         most = max(2, min(MOST_STEPS, page_bytes // _LEAST_FOR_A_STEP))
         largest = max(pool.map(_size, (file for _, file in _spread(files, most))))
-        chosen = _spread(files, max(2, min(most, read_bytes // max(1, min(largest, FILE_BYTES)))))
+        affordable = read_bytes // max(1, min(largest, FILE_BYTES))
+        chosen = _spread(files, max(2, min(most, affordable)))
         return list(pool.map(lambda each: _sample_step(each[0], each[1], page_bytes // len(chosen)), chosen))
 
 
@@ -77,23 +110,26 @@ def _size(file: epath.Path) -> int:
         return 0
 
 
-def _spread(items: list[Any], count: int) -> list[Any]:
-    """With the first and the last."""
-    return items if len(items) <= count else [items[i * (len(items) - 1) // (count - 1)] for i in range(count)]
+def _spread(files: list[_StepFile], count: int) -> list[_StepFile]:
+    """Picks up to `count` evenly spaced files, with the first and the last."""
+    return files if len(files) <= count else [files[i * (len(files) - 1) // (count - 1)] for i in range(count)]
 
 
-def _sample_step(step: int, file: epath.Path, room: int) -> dict[str, Any]:
+def _sample_step(step: int, file: epath.Path, room: int) -> _Step:
+    """Draws groups from one file until they fill `room` bytes of the page."""
     by_label, fault = _read_groups(file)
     # The same order at every step, so that an evaluation's problems can be followed through the run.
     piles = [random.Random(0).sample(list(groups.values()), len(groups)) for groups in by_label.values()]
     # Each status and each evaluation set gets one group, shortened if need be, before any gets a second.
-    firsts, limit = [pile[0] for pile in piles], LONGEST_TEXT
+    firsts = [pile[0] for pile in piles]
+    limit = LONGEST_TEXT
     while limit > _SHORTEST_TEXT and sum(_cost(_group(lines, limit)) for lines in firsts) > room:
         limit //= 2
     kept = []
     for lines in filter(None, itertools.chain(*itertools.zip_longest(*piles))):
         group = _group(lines, limit)
-        if (room := room - _cost(group)) < 0:
+        room -= _cost(group)
+        if room < 0:
             break
         kept.append(group)
     kept.sort(key=lambda group: (list(by_label).index(group["label"]), group["draw"]))
@@ -101,35 +137,42 @@ def _sample_step(step: int, file: epath.Path, room: int) -> dict[str, Any]:
 
 
 def _read_groups(file: epath.Path) -> tuple[dict[str, dict[int, list[bytes]]], str]:
-    """The lines of each draw, by status or evaluation set; and what could not be read."""
+    """Returns the lines of each draw, by status or evaluation set, and a note of what could not be read."""
     try:
         with file.open("rb") as stream:
-            content: Any = stream.read(FILE_BYTES)
+            content = stream.read(FILE_BYTES)
     except FileNotFoundError:
         return {}, "the file was removed while the report was made."
     groups: dict[str, dict[int, list[bytes]]] = defaultdict(lambda: defaultdict(list))
-    last, damaged = None, 0
+    assert isinstance(content, bytes)
+    last = None
+    damaged = 0
     for line in io.BytesIO(content):
-        if isinstance((record := parse(line)).get("draw"), int):
-            last = _label(record), record["draw"]
-            groups[last[0]][last[1]].append(line)
-        else:
-            damaged += bool(line.strip())
+        record = parse(line)
+        draw = record.get("draw")
+        if isinstance(draw, int):
+            label = _label(record)
+            groups[label][draw].append(line)
+            last = label, draw
+        elif line.strip():
+            damaged += 1
     if len(content) < FILE_BYTES:
         return groups, f"{damaged:,} damaged line(s) were skipped." if damaged else ""
     if last:  # the rest of this group may lie past the end
-        del groups[last[0]][last[1]]
+        label, draw = last
+        del groups[label][draw]
     whole = {label: draws for label, draws in groups.items() if draws}
     return whole, f"only the first {FILE_BYTES / MIB:g} MiB of the file were read."
 
 
-def _label(record: dict[str, Any]) -> str:
+def _label(record: Mapping[str, object]) -> str:
     return str(record.get("status") or record.get("set") or "")
 
 
-def _group(lines: list[bytes], limit: int) -> dict[str, Any]:
+def _group(lines: list[bytes], limit: int) -> _Group:
     records = [parse(line) for line in lines]
-    first, rewards = records[0], [record["reward"] for record in records if is_number(record.get("reward"))]
+    first = records[0]
+    rewards = [record["reward"] for record in records if is_number(record.get("reward"))]
     return {
         "label": _label(first),
         "draw": first["draw"],
@@ -143,8 +186,9 @@ def _group(lines: list[bytes], limit: int) -> dict[str, Any]:
     }
 
 
-def _response(record: dict[str, Any], limit: int) -> dict[str, Any]:
-    sequences, parts = record.get("sequences") or [], record.get("parts") or {}
+def _response(record: dict[str, Any], limit: int) -> dict[str, object]:
+    sequences = record.get("sequences") or []
+    parts = record.get("parts") or {}
     return {
         **{key: record[key] for key in ("sample", "reward", "correct", "length") if is_number(record.get(key))},
         **{key: record[key] for key in ("finish_reason", "versions") if key in record},
@@ -154,20 +198,24 @@ def _response(record: dict[str, Any], limit: int) -> dict[str, Any]:
     }
 
 
-def _clip(value: Any, limit: int) -> list[Any]:
-    """[text], or [its start, the number of characters left out, its end]: the answer is usually at the end."""
-    text, half = _text(value), limit // 2
+def _clip(value: object, limit: int) -> _Text:
+    """Shortens a long text by its middle, since the answer is usually at the end."""
+    text = _text(value)
+    half = limit // 2
     return [text] if len(text) <= limit else [text[:half], len(text) - 2 * half, text[len(text) - half :]]
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+def _text(value: object) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _cost(value: Any) -> int:
-    return len(script_json(value).encode(errors="replace"))
+def _cost(group: _Group) -> int:
+    """Returns the bytes that a group takes in the page."""
+    return len(script_json(group).encode(errors="replace"))
 
 
-def script_json(value: Any) -> str:
-    """JSON that can stand inside a script element: with no `<`, nothing in it can open a comment or a tag."""
+def script_json(value: object) -> str:
+    """Returns JSON that is safe inside a script element: with no `<`, nothing in it can open a comment or a tag."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")

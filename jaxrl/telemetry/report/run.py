@@ -8,7 +8,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 from etils import epath
 
@@ -19,6 +19,8 @@ FORMAT = 1  # the newest `jaxrl_format` whose keys the page knows
 
 @dataclass
 class Series:
+    """One metric's values by step."""
+
     steps: array = field(default_factory=lambda: array("d"))
     values: array = field(default_factory=lambda: array("d"))
 
@@ -35,12 +37,14 @@ class Series:
 
 @dataclass
 class Run:
+    """A run as the page shows it."""
+
     path: epath.Path
     kind: str  # "language" or "control"
-    settings: dict[str, Any]
+    settings: dict[str, object]
     name: str = ""
     colour: int = 0
-    last_step: int | None = None
+    last_step: float | None = None
     # By metric. A key that was never logged, or was always null, gives an empty series.
     series: defaultdict[str, Series] = field(default_factory=lambda: defaultdict(Series))
     notes: list[str] = field(default_factory=list)  # what the page leaves out
@@ -54,7 +58,8 @@ def open_run(run_dir: str) -> Run:
             raise UserError(f"{path} is {'a file, not a run folder' if path.exists() else 'not there'}.")
         file = path / "config.json"
         description = parse(file.read_bytes()) if file.exists() else {}
-    version, kind = description.get("jaxrl_format"), description.get("kind", "language")
+    version = description.get("jaxrl_format")
+    kind = description.get("kind", "language")
     if isinstance(version, int) and version > FORMAT:
         raise UserError(f"{path} has format {version}; this jaxrl reads up to {FORMAT}. Upgrade jaxrl.")
     if not isinstance(version, int) or not isinstance(description.get("settings"), dict):
@@ -65,32 +70,38 @@ def open_run(run_dir: str) -> Run:
 
 
 def read_metrics(run: Run) -> None:
-    for line in _lines(run, "metrics.jsonl"):
-        run.last_step = step = line.pop("step")
+    """Fills in the run's series. The score of each Atari game goes under `game/score`."""
+    for step, line in _lines(run, "metrics.jsonl"):
+        run.last_step = step
         for key, value in line.items():
             if is_number(value):
                 run.series[key].add(step, value)
-    for line in _lines(run, "episode_metrics.jsonl"):
-        if is_number(line.get("score")):
-            run.series["game/score"].add(line["step"], line["score"])
+    for step, line in _lines(run, "episode_metrics.jsonl"):
+        score = line.get("score")
+        if is_number(score):
+            run.series["game/score"].add(step, score)
 
 
-def _lines(run: Run, name: str) -> Iterator[dict[str, Any]]:
-    file, damaged = run.path / name, 0
+def _lines(run: Run, name: str) -> Iterator[tuple[float, dict[str, object]]]:
+    """Yields the step and the other fields of each whole line of a log, and notes the lines that it skips."""
+    file = run.path / name
+    damaged = 0
     # In one read: a live run in a bucket replaces the whole file at each step.
     for text in io.BytesIO(file.read_bytes() if file.exists() else b""):
-        if is_number((line := parse(text)).get("step")):
-            yield line
+        line = parse(text)
+        step = line.pop("step", None)
+        if is_number(step):
+            yield step, line
         elif not text.endswith(b"\n"):
             run.notes.append(f"The last line of {name} is unfinished: the run is live, or was killed.")
-        else:
-            damaged += bool(text.strip())
+        elif text.strip():
+            damaged += 1
     if damaged:
         run.notes.append(f"{damaged:,} damaged line(s) of {name} were skipped.")
 
 
 def parse(text: bytes) -> dict[str, Any]:
-    """Empty unless `text` is a JSON object."""
+    """Parses a JSON object. Anything else gives an empty one."""
     try:
         value = json.loads(text)
     except ValueError:
@@ -98,7 +109,8 @@ def parse(text: bytes) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> TypeGuard[float]:
+    """Whether `value` is a finite number."""
     return isinstance(value, int | float) and math.isfinite(value)
 
 
@@ -110,6 +122,7 @@ def locate(path: str) -> epath.Path:
 
 @contextlib.contextmanager
 def explaining(what: str, advice: str = "") -> Iterator[None]:
+    """Raises a failure inside the block as a `UserError` that starts with `what`."""
     try:
         yield
     except UserError:

@@ -1,0 +1,29 @@
+"""The JSON that a run stores about itself. See docs/formats.md."""
+
+from typing import Any, NotRequired, TypedDict
+
+Settings = dict[str, Any]  # by dotted key, each with the JSON type of its setting
+
+
+class Description(TypedDict):
+    """What a run is. The fingerprints identify a language run's model and data, wherever their files lie."""
+
+    settings: Settings
+    kind: NotRequired[str]  # "control" for Atari; a language run has none
+    model_fingerprint: NotRequired[str]
+    data_fingerprint: NotRequired[str]
+
+
+class StoredDescription(Description):
+    """The content of `config.json`."""
+
+    jaxrl_format: int
+    wandb_id: str | None
+
+
+class Record(Description):
+    """All that a checkpoint holds besides arrays."""
+
+    format: int
+    progress: dict[str, Any]  # the fields of the `Progress` of this kind of run
+    score: NotRequired[float]  # by which an Atari run keeps its best checkpoint
