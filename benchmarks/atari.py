@@ -85,7 +85,7 @@ def _latency_share(decisions: int = 500) -> float:
     from jaxrl.control.game import Game
     from jaxrl.control.latency import ActionQueue
 
-    game, queue = Game(EnvConfig()), ActionQueue(LatencyConfig(), 60, 4)
+    game, queue = Game(EnvConfig()), ActionQueue(LatencyConfig(), 60, 4, noop=0)
     started = time.perf_counter()
     for frame in range(4 * decisions):
         game.ale.act(game.actions[frame // 4 % 6])

@@ -120,7 +120,8 @@ class Bench:
                 batches, _ = make_batches(groups.kept, 1, config, spec)
             with timed("metrics"):
                 metrics = summaries.update_metrics(batches, [UPDATE]) | summaries.collection_metrics(groups, 1)
-                self.folder.append("metrics", [metrics | {"time/mfu": mfu(self.model, config, batches, 1.0)}])
+                metrics["time/mfu"] = mfu(self.model, batches, 1.0, peak_tflops=config.telemetry.peak_tflops)
+                self.folder.append("metrics", [metrics])
                 del batches
             with timed("trajectories"):
                 self.folder.write_responses("trajectories", 1, summaries.step_records(groups, self.tokenizer, 1))
