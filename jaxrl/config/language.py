@@ -63,9 +63,7 @@ class RolloutConfig:
     top_p: float = setting(1.0, "Sample from the likeliest tokens that hold this much probability.", above=0, high=1)
     top_k: int = setting(0, "Sample from this many likeliest tokens; 0 for all.", low=0)
     stop_tokens: tuple[str, ...] = setting((), "Tokens, as text or ids, that end a response besides the model's own.")
-    slots: int = setting(
-        0, "Most responses decoded at once over all devices; 0 for as many as help.", low=0
-    )
+    slots: int = setting(0, "Most responses decoded at once over all devices; 0 for as many as help.", low=0)
     cache_gib: float = setting(0.0, "The embedded sampler's cache on each device; 0 for what it needs and fits.", low=0)
     shard_weights: bool = setting(False, "Split the sampler's weights over more devices than `mesh` does: smaller.")
     max_staleness: int = setting(0, "Steps that a group's oldest token may lag. Above 0, SGLang samples ahead.", low=0)
