@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jaxrl.kernels.attention import KERNELS, packed_attention
-from jaxrl.kernels.paged.attention import describe_pages, paged_attention
+from jaxrl.kernels.paged.attention import PagedAttention, describe_pages
 from jaxrl.kernels.paged.types import CacheArray, CacheSize, LayerCache, PagedBatch
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.family import Family, RunLayer
@@ -90,8 +90,9 @@ class Standard(Family):
         return [describe_pages(size, self.arch.kv_heads, self.arch.head_dim, self.layout)] * self.arch.layers
 
     def cached(self, batch: PagedBatch, cache: list[LayerCache]) -> RunLayer:
-        by = rotation(self.arch, batch.positions)
-        attend = partial(paged_attention, batch=batch, layout=self.layout)
+        # Without the barrier, XLA computes the sines again for every head of every layer.
+        by = jax.lax.optimization_barrier(rotation(self.arch, batch.positions))
+        attend = PagedAttention(batch, cache[0], self.layout)
         # The compiler inlines it. Jitting only saves tracing every layer.
         run = jax.jit(lambda block, x, own, routes: block(x, by, partial(attend, cache=own), routes, self.layout))
         return lambda block, x, layer, routes: run(block, x, cache[layer], routes)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as ragged
 
-from jaxrl.kernels.paged.attention import describe_pages, paged_attention, reference_paged_attention
+from jaxrl.kernels.paged.attention import PagedAttention, describe_pages, reference_paged_attention
 from jaxrl.kernels.paged.types import CacheSize, PagedBatch
 from tests import tiny
 
@@ -55,7 +55,7 @@ def test_prefill_and_decoding_through_shared_pages_give_plain_attention(platform
     queries, keys, values = (random.normal(size=(13, PAGE, n, DIM)).astype("f") for n in (HEADS, KV_HEADS, KV_HEADS))
     described = describe_pages(CacheSize(13, PAGE, 0), KV_HEADS, DIM, layout)
     cache = {name: jnp.full(array.shape, 7, array.dtype) for name, array in described.items()}
-    run = jax.jit(paged_attention, static_argnums=5)
+    run = jax.jit(lambda batch, cache, *new: PagedAttention(batch, cache, layout)(*new, cache))
 
     def plain(sequence, position):
         query, own_keys, own_values = (np.concatenate(x[TABLES[sequence]]) for x in (queries, keys, values))
@@ -70,7 +70,7 @@ def test_prefill_and_decoding_through_shared_pages_give_plain_attention(platform
         where = (TABLES[sequence, position // PAGE], position % PAGE)
         # Padding carries values that would spoil the cache if they were written.
         new = [np.where(live[:, None, None], x[where], 99) for x in (queries, keys, values)]
-        attended, cache = run(*map(jnp.array, new), cache, batch, layout)
+        attended, cache = run(batch, cache, *new)
         wanted = [plain(*token) for token in zip(sequence[live], position[live], strict=True)]
         np.testing.assert_allclose(attended[live], wanted, atol=1e-5)
         assert not attended[~live].any()

@@ -14,17 +14,18 @@ from jaxrl.parallel.sharding import Layout, spec
 
 
 class PagedKernel(NamedTuple):
-    """`write` and `attend` work on one device's arrays."""
+    """All but `describe` work on one device's arrays."""
 
     describe: Callable[[CacheSize, int, int, Layout], dict[str, CacheArray]]
     write: Callable[[LayerCache, Array, Array, PagedBatch], LayerCache]
-    attend: Callable[[Array, LayerCache, int, PagedBatch, Layout], Array]
+    plan: Callable[[PagedBatch, LayerCache, Layout], tuple]  # works out what to read, once for all layers
+    attend: Callable[..., Array]
 
 
 KERNELS = {
-    "cpu": PagedKernel(tiled.describe, tiled.write, tiled.attend),
-    "gpu": PagedKernel(tiled.describe, tiled.write, gpu.attend),
-    "tpu": PagedKernel(tpu.describe, tpu.write, tpu.attend),
+    "cpu": PagedKernel(tiled.describe, tiled.write, tiled.plan, tiled.attend),
+    "gpu": PagedKernel(tiled.describe, tiled.write, gpu.plan, gpu.attend),
+    "tpu": PagedKernel(tpu.describe, tpu.write, tpu.plan, tpu.attend),
 }
 
 
@@ -51,26 +52,37 @@ def describe_pages(size: CacheSize, kv_heads: int, head_dim: int, layout: Layout
     return KERNELS[layout.platform].describe(size, kv_heads, head_dim, layout)
 
 
-def paged_attention(
-    queries: Float[Array, "tokens heads dim"],
-    keys: Float[Array, "tokens kv_heads dim"],
-    values: Float[Array, "tokens kv_heads dim"],
-    cache: LayerCache,
-    batch: PagedBatch,
-    layout: Layout,
-) -> tuple[Float[Array, "tokens heads dim"], LayerCache]:
-    """Each device works on its own pages and heads, so the cache never moves. Padding's output is 0."""
-    arrays = describe_pages(CacheSize(0, 0, 0), keys.shape[1], keys.shape[2], layout)
-    stored = {name: spec(*array.axes) for name, array in arrays.items()}
-    heads = spec("tokens", "heads", None)
-    run = layout.per_device(partial(_on_device, layout), (heads, heads, heads, stored, spec("tokens")), (heads, stored))
-    return run(queries, keys, values, cache, batch)
+class PagedAttention:
+    """The attention of one pass, for all layers whose caches are shaped like `example`.
 
+    Each device works on its own pages and heads, so the cache never moves.
+    """
 
-def _on_device(
-    layout: Layout, queries: Array, keys: Array, values: Array, cache: LayerCache, batch: PagedBatch
-) -> tuple[Array, LayerCache]:
-    kernel = KERNELS[layout.platform]
-    cache = kernel.write(cache, keys, values, batch)
-    attended = kernel.attend(queries, cache, keys.shape[1], batch, layout)
-    return jnp.where(batch.live[:, None, None], attended, 0).astype(queries.dtype), cache
+    def __init__(self, batch: PagedBatch, example: LayerCache, layout: Layout) -> None:
+        self._batch = batch
+        self._layout = layout
+        self._kernel = KERNELS[layout.platform]
+        described = describe_pages(CacheSize(0, 0, 0), 1, 1, layout)
+        self._stored = {name: spec(*array.axes) for name, array in described.items()}
+        plan = partial(self._kernel.plan, layout=layout)
+        self._plan = layout.per_device(plan, (spec("tokens"), self._stored), spec("tokens"))(batch, example)
+
+    def __call__(
+        self,
+        queries: Float[Array, "tokens heads dim"],
+        keys: Float[Array, "tokens kv_heads dim"],
+        values: Float[Array, "tokens kv_heads dim"],
+        cache: LayerCache,
+    ) -> tuple[Float[Array, "tokens heads dim"], LayerCache]:
+        """Returns one layer's output, which is 0 for padding, and its cache with the new keys and values."""
+        heads = spec("tokens", "heads", None)
+        inputs = (heads, heads, heads, self._stored, spec("tokens"), spec("tokens"))
+        run = self._layout.per_device(self._on_device, inputs, (heads, self._stored))
+        return run(queries, keys, values, cache, self._batch, self._plan)
+
+    def _on_device(
+        self, queries: Array, keys: Array, values: Array, cache: LayerCache, batch: PagedBatch, plan: tuple
+    ) -> tuple[Array, LayerCache]:
+        cache = self._kernel.write(cache, keys, values, batch)
+        attended = self._kernel.attend(queries, cache, keys.shape[1], plan, self._layout)
+        return jnp.where(batch.live[:, None, None], attended, 0).astype(queries.dtype), cache

@@ -6,7 +6,9 @@ the last page in use, so a long limit costs nothing.
 """
 
 import math
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -41,91 +43,119 @@ def write(
     return {name: old.at[where].set(new[name].astype(old.dtype), mode="drop") for name, old in cache.items()}
 
 
-def attend(
-    queries: Float[Array, "tokens heads dim"], cache: LayerCache, kv_heads: int, batch: PagedBatch, layout: Layout
-) -> Float[Array, "tokens heads dim"]:
-    tokens, _, dim = queries.shape
+class SharedPages(NamedTuple):
+    """The pages that each tile reads once for all its queries."""
+
+    tables: Int[Array, "tiles tile columns"]  # of each query; `_NO_PAGE` for a page that it reads on its own
+    pages: Int[Array, "tiles turns per_turn"]  # each once, and then `_NO_PAGE`
+    columns: Int[Array, "tiles turns per_turn"]  # where each stands in the tables
+    turns: Int[Array, "1"]  # in use
+
+
+class OwnPages(NamedTuple):
+    """The pages that each query reads on its own."""
+
+    pages: Int[Array, "tokens turns per_turn"]
+    keys: Int[Array, " tokens"]  # how many of their keys it sees
+    turns: Int[Array, "1"]  # in use
+
+
+class Plan(NamedTuple):
+    positions: Int[Array, "tiles tile"]  # -1 for padding
+    shared: SharedPages
+    own: OwnPages | None  # in decoding
+
+
+def plan(batch: PagedBatch[Array], cache: LayerCache, layout: Layout) -> Plan:
     page_size = cache["keys"].shape[2]
-    grouped = queries.reshape(tokens, kv_heads, -1, dim).swapaxes(0, 1).astype(cache["keys"].dtype)
     tables = batch.page_tables[batch.slots]
     positions = jnp.where(batch.live, batch.positions, -1)
-    if batch.shared_pages is not None:
-        shared = jnp.where(batch.live, batch.shared_pages, 0)
-        softmax = _shared_pages(grouped, cache, tables, shared, positions, _DECODING_TILE, layout)
-        softmax = _own_pages(softmax, grouped, cache, tables, shared, positions)
+    if batch.shared_pages is None:
+        tile = _PREFILL_TILE[layout.platform]
+        shared = positions // page_size + 1
+        own = None
     else:
-        in_use = positions // page_size + 1
-        softmax = _shared_pages(grouped, cache, tables, in_use, positions, _PREFILL_TILE[layout.platform], layout)
-    _, total, weighted = softmax
+        tile = _DECODING_TILE
+        shared = jnp.where(batch.live, batch.shared_pages, 0)
+        own = _list_own_pages(tables, shared, positions, page_size)
+    positions = positions.reshape(-1, math.gcd(len(tables), tile))
+    tables = jnp.where(jnp.arange(tables.shape[1]) < shared[:, None], tables, _NO_PAGE)
+    per_turn = max(1, _SHARED_KEYS_PER_TURN[layout.platform] // page_size)
+    return Plan(positions, _list_shared_pages(tables.reshape(*positions.shape, -1), per_turn), own)
+
+
+def attend(
+    queries: Float[Array, "tokens heads dim"], cache: LayerCache, kv_heads: int, plan: Plan, layout: Layout
+) -> Float[Array, "tokens heads dim"]:
+    tokens, _, dim = queries.shape
+    grouped = queries.reshape(tokens, kv_heads, -1, dim).swapaxes(0, 1).astype(cache["keys"].dtype)
+    top, total, weighted = _attend_to_shared(grouped, cache, plan.shared, plan.positions)
+    if plan.own is not None:
+        # The two loops do not depend on each other, so they can run side by side.
+        own_top, own_total, own_weighted = _attend_to_own(grouped, cache, plan.own)
+        share = jax.nn.sigmoid(top - own_top)
+        own_share = jax.nn.sigmoid(own_top - top)
+        total = share * total + own_share * own_total
+        weighted = share[..., None] * weighted + own_share[..., None] * own_weighted
     return (weighted / total[..., None]).swapaxes(0, 1).reshape(queries.shape)
 
 
-def _shared_pages(
-    queries: Float[Array, "kv_heads tokens group dim"],
-    cache: LayerCache,
-    tables: Int[Array, "tokens columns"],
-    counts: Int[Array, " tokens"],
-    positions: Int[Array, " tokens"],
-    tile: int,
-    layout: Layout,
-) -> Softmax:
-    """Attends to each query's first `counts` pages."""
-    kv_heads, tokens, group, dim = queries.shape
-    page_size = cache["keys"].shape[2]
-    tile = math.gcd(tokens, tile)
-    tiles = tokens // tile
-    per_turn = max(1, _SHARED_KEYS_PER_TURN[layout.platform] // page_size)
-    tables = jnp.where(jnp.arange(tables.shape[1]) < counts[:, None], tables, _NO_PAGE).reshape(tiles, tile, -1)
-    pages, columns = _distinct_pages(tables, per_turn)
-    tiled = queries.reshape(kv_heads, tiles, tile * group, dim)
-
-    def turn(number: Array, softmax: Softmax) -> Softmax:
-        page = lax.dynamic_slice_in_dim(pages, number * per_turn, per_turn, axis=1)[:, None]
-        column = lax.dynamic_slice_in_dim(columns, number * per_turn, per_turn, axis=1)[:, None]
-        reads = (jnp.take_along_axis(tables, column, axis=2, mode="promise_in_bounds") == page) & (page != _NO_PAGE)
-        key_positions = column[..., None] * page_size + jnp.arange(page_size)
-        visible = reads[..., None] & (key_positions <= positions.reshape(tiles, tile, 1, 1))
-        visible = jnp.repeat(visible.reshape(tiles, tile, -1), group, axis=1)
-        return _take_in(softmax, tiled, cache, jnp.maximum(page[:, 0], 0), visible)
-
-    turns = -(-(pages != _NO_PAGE).sum(1).max() // per_turn)
-    top, total, weighted = lax.fori_loop(0, turns, turn, start_softmax(tiled.shape))
-    return top.reshape(queries.shape[:3]), total.reshape(queries.shape[:3]), weighted.reshape(queries.shape)
-
-
-def _distinct_pages(
-    tables: Int[Array, "tiles tile columns"], multiple: int
-) -> tuple[Int[Array, "tiles listed"], Int[Array, "tiles listed"]]:
-    """Lists each tile's pages once each, and the column where each stands. `_NO_PAGE` fills the rest."""
+def _list_shared_pages(tables: Int[Array, "tiles tile columns"], per_turn: int) -> SharedPages:
     tiles, tile, width = tables.shape
     earlier = jnp.tri(tile, k=-1, dtype=bool)[..., None]
     repeated = ((tables[:, :, None] == tables[:, None]) & earlier).any(2)
     pages = jnp.where(repeated, _NO_PAGE, tables).reshape(tiles, -1)
-    pages = jnp.pad(pages, ((0, 0), (0, round_up(tile * width, multiple) - tile * width)), constant_values=_NO_PAGE)
+    pages = jnp.pad(pages, ((0, 0), (0, -(tile * width) % per_turn)), constant_values=_NO_PAGE)
     order = jnp.argsort(pages == _NO_PAGE, axis=1, stable=True)
-    return jnp.take_along_axis(pages, order, axis=1), order % width
+    listed = jnp.take_along_axis(pages, order, axis=1).reshape(tiles, -1, per_turn)
+    turns = (listed[:, :, 0] != _NO_PAGE).sum(1).max(keepdims=True)
+    return SharedPages(tables, listed, (order % width).reshape(listed.shape), turns)
 
 
-def _own_pages(
-    softmax: Softmax,
+def _list_own_pages(
+    tables: Int[Array, "tokens columns"], first: Int[Array, " tokens"], positions: Int[Array, " tokens"], page_size: int
+) -> OwnPages:
+    """Each query's pages from column `first` on."""
+    per_turn = max(1, _OWN_KEYS_PER_TURN // page_size)
+    columns = first[:, None] + jnp.arange(round_up(tables.shape[1], per_turn))
+    pages = jnp.take_along_axis(tables, columns, axis=1, mode="clip").reshape(len(tables), -1, per_turn)
+    keys = positions + 1 - first * page_size
+    return OwnPages(pages, keys, -(-keys.max(keepdims=True) // (per_turn * page_size)))
+
+
+def _attend_to_shared(
     queries: Float[Array, "kv_heads tokens group dim"],
     cache: LayerCache,
-    tables: Int[Array, "tokens columns"],
-    first: Int[Array, " tokens"],
-    positions: Int[Array, " tokens"],
+    shared: SharedPages,
+    positions: Int[Array, "tiles tile"],
 ) -> Softmax:
-    """Goes on with each query's pages from column `first`."""
+    kv_heads, _, group, dim = queries.shape
+    tiles, tile = positions.shape
     page_size = cache["keys"].shape[2]
-    per_turn = max(1, _OWN_KEYS_PER_TURN // page_size)
+    tiled = queries.reshape(kv_heads, tiles, tile * group, dim)
 
     def turn(number: Array, softmax: Softmax) -> Softmax:
-        column = (first + number * per_turn)[:, None]
-        pages = jnp.take_along_axis(tables, column + jnp.arange(per_turn), axis=1, mode="clip")
-        visible = column * page_size + jnp.arange(per_turn * page_size) <= positions[:, None]
-        return _take_in(softmax, queries, cache, pages, visible[:, None])
+        pages = shared.pages[:, number, None]
+        columns = shared.columns[:, number, None]
+        in_table = jnp.take_along_axis(shared.tables, columns, axis=2, mode="promise_in_bounds")
+        reads = (in_table == pages) & (pages != _NO_PAGE)
+        key_positions = columns[..., None] * page_size + jnp.arange(page_size)
+        visible = reads[..., None] & (key_positions <= positions[..., None, None])
+        visible = jnp.repeat(visible.reshape(tiles, tile, -1), group, axis=1)
+        return _take_in(softmax, tiled, cache, jnp.maximum(pages[:, 0], 0), visible)
 
-    turns = (positions // page_size - first).max() // per_turn + 1
-    return lax.fori_loop(0, turns, turn, softmax)
+    top, total, weighted = lax.fori_loop(0, shared.turns[0], turn, start_softmax(tiled.shape))
+    return top.reshape(queries.shape[:3]), total.reshape(queries.shape[:3]), weighted.reshape(queries.shape)
+
+
+def _attend_to_own(queries: Float[Array, "kv_heads tokens group dim"], cache: LayerCache, own: OwnPages) -> Softmax:
+    keys_per_turn = own.pages.shape[2] * cache["keys"].shape[2]
+
+    def turn(number: Array, softmax: Softmax) -> Softmax:
+        visible = number * keys_per_turn + jnp.arange(keys_per_turn) < own.keys[:, None, None]
+        return _take_in(softmax, queries, cache, own.pages[:, number], visible)
+
+    return lax.fori_loop(0, own.turns[0], turn, start_softmax(queries.shape))
 
 
 def _take_in(

@@ -1,9 +1,11 @@
 """Paged attention on TPU, by JAX's `ragged_paged_attention`, for both prefill and decoding."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxrl.kernels.paged.types import CacheArray, CacheSize, LayerCache, PagedBatch, page_to_write, span_of_slots
 from jaxrl.parallel.sharding import Layout, round_up
@@ -37,24 +39,37 @@ def write(
     return {"keys_and_values": stored.at[where].set(_padded(paired, heads, dim), mode="drop")}
 
 
-def attend(
-    queries: Float[Array, "tokens heads dim"], cache: LayerCache, kv_heads: int, batch: PagedBatch, layout: Layout
-) -> Float[Array, "tokens heads dim"]:
-    stored = cache["keys_and_values"]
-    tokens, heads, dim = queries.shape
+class Plan(NamedTuple):
+    page_tables: Int[Array, "slots columns"]
+    lengths: Int[Array, " slots"]
+    first_tokens: Int[Array, " bounds"]  # of each slot, and then the end of the last
+    slots_in_use: Int[Array, "1"]
+
+
+def plan(batch: PagedBatch[Array], cache: LayerCache, layout: Layout) -> Plan:
     added, lengths = span_of_slots(batch)
     # The kernel takes no empty sequence, and at least one, so an idle slot attends to a key that nobody needs.
     added = jnp.ones_like(added) if batch.is_decoding else added.at[0].max(1)
-    queries_per_turn = _DECODING_QUERIES_PER_TURN if batch.is_decoding else _PREFILL_QUERIES_PER_TURN
+    first_tokens = jnp.cumulative_sum(added, include_initial=True)
+    return Plan(batch.page_tables, jnp.maximum(lengths, 1), first_tokens, jnp.count_nonzero(added).reshape(1))
+
+
+def attend(
+    queries: Float[Array, "tokens heads dim"], cache: LayerCache, kv_heads: int, plan: Plan, layout: Layout
+) -> Float[Array, "tokens heads dim"]:
+    stored = cache["keys_and_values"]
+    tokens, heads, dim = queries.shape
+    is_decoding = tokens <= len(plan.lengths)
+    queries_per_turn = _DECODING_QUERIES_PER_TURN if is_decoding else _PREFILL_QUERIES_PER_TURN
     attended = ragged_paged_attention(
         _padded(queries, heads // kv_heads * stored.shape[2] // 2, stored.shape[3]),
         stored,
-        kv_lens=jnp.maximum(lengths, 1),
-        page_indices=batch.page_tables,
-        cu_q_lens=jnp.cumulative_sum(added, include_initial=True),
-        num_seqs=jnp.count_nonzero(added).reshape(1),
+        kv_lens=plan.lengths,
+        page_indices=plan.page_tables,
+        cu_q_lens=plan.first_tokens,
+        num_seqs=plan.slots_in_use,
         sm_scale=dim**-0.5,
-        num_kv_pages_per_block=min(max(1, _KEYS_PER_TURN // stored.shape[1]), batch.page_tables.shape[1]),
+        num_kv_pages_per_block=min(max(1, _KEYS_PER_TURN // stored.shape[1]), plan.page_tables.shape[1]),
         num_queries_per_block=min(queries_per_turn, tokens),
         vmem_limit_bytes=_VMEM_BYTES,
     )
