@@ -15,9 +15,10 @@ import numpy as np
 from jaxrl.config import Config, MemoryConfig, ModelConfig, RolloutConfig
 from jaxrl.hosts.remote import Remote
 from jaxrl.kernels.grouped import grouped_matmul
-from jaxrl.learner.learner import Learner, describe_state
+from jaxrl.learner.learner import Learner
 from jaxrl.learner.optimizer import TrainState
 from jaxrl.learner.packing import pack
+from jaxrl.learner.state import describe_state
 from jaxrl.models import weights
 from jaxrl.models.architecture import read_architecture
 from jaxrl.models.transformer import Params, Transformer

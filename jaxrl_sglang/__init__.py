@@ -1,6 +1,6 @@
 """jaxrl's plugin for SGLang, and the weight store that both sides use. It needs no JAX."""
 
-# What the trainer and the plugin say to each other. A trainer refuses a server that speaks another.
+# The version of the messages between the trainer and the plugin. A trainer refuses a server that has another.
 PROTOCOL = 1
 SGLANG_VERSION = "0.5.23"  # the plugin hooks private methods
 ADMIN_KEY_VARIABLE = "JAXRL_SGLANG_ADMIN_KEY"

@@ -1,12 +1,24 @@
-"""Where the plugin meets SGLang."""
+"""Hooks around SGLang's own functions. Each gets the function that it wraps as `original`."""
+
+from __future__ import annotations
 
 import logging
 import os
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from jaxrl_sglang import ADMIN_KEY_VARIABLE, NARROW_ROUTES_VARIABLE, VERSION_PREFIX
+
+if TYPE_CHECKING:
+    import torch
+    from sglang.srt.managers.io_struct import ReleaseMemoryOccupationReqInput, ResumeMemoryOccupationReqInput
+    from sglang.srt.managers.schedule_batch import Req
+    from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
+    from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+    from sglang.srt.model_loader.loader import DefaultModelLoader
+
+    from jaxrl_sglang.loading import Slices
 
 log = logging.getLogger(__name__)
 
@@ -14,10 +26,11 @@ _RUNNER = "sglang.srt.model_executor.model_runner_components.weight_updater.Weig
 _SCHEDULER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _RESULTS = "sglang.srt.managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
 
-_slices: Any = None  # this rank's, of the last version read
+_slices: Slices | None = None  # this rank's part of the last version read
 
 
 def register() -> None:
+    """The plugin's entry point."""
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     hooks = {
@@ -33,7 +46,8 @@ def register() -> None:
         HookRegistry.register(target, hook, HookType.AROUND)
 
 
-def _launch_server(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _launch_server(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """Adds the plugin's routes, and the admin key if there is one."""
     from sglang.srt.utils.auth import add_api_key_middleware
 
     from jaxrl_sglang.routes import app
@@ -44,7 +58,10 @@ def _launch_server(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     return original(*args, **kwargs)
 
 
-def _update_weights(original: Callable[..., Any], updater: Any, path: str, *args: Any, **kwargs: Any) -> Any:
+def _update_weights(
+    original: Callable[..., tuple[bool, str]], updater: WeightUpdater, path: str, *args: object, **kwargs: object
+) -> tuple[bool, str]:
+    """Reads and checks a version on every rank, and only then lets SGLang update the weights."""
     if not path.startswith(VERSION_PREFIX):
         return original(updater, path, *args, **kwargs)
     import torch.distributed
@@ -53,7 +70,7 @@ def _update_weights(original: Callable[..., Any], updater: Any, path: str, *args
     group = get_parallel().tp_group
     failure = None
     try:
-        _stage(updater, path.removeprefix(VERSION_PREFIX), group.world_size)
+        _read_version(updater, path.removeprefix(VERSION_PREFIX), group.world_size)
     except Exception as error:  # anything that escapes ends the server
         log.exception("Cannot load %s", path)
         failure = str(error).partition(" [source locations")[0]
@@ -66,7 +83,8 @@ def _update_weights(original: Callable[..., Any], updater: Any, path: str, *args
     return original(updater, path, *args, **kwargs)
 
 
-def _stage(updater: Any, location: str, ranks: int) -> None:
+def _read_version(updater: WeightUpdater, location: str, ranks: int) -> None:
+    """Brings this rank's slices of the version at `location` into host memory."""
     global _slices
     import torch
     from sglang.srt.model_loader.loader import DefaultModelLoader
@@ -78,16 +96,20 @@ def _stage(updater: Any, location: str, ranks: int) -> None:
     store = Store(url)
     arrays = store.manifest(version).arrays
     if _slices is None or _slices.arrays != arrays:
-        _slices, model, device = None, updater.get_model(), torch.device(updater.device)
+        _slices = None
+        model = updater.get_model()
+        device = torch.device(updater.device)
         DefaultModelLoader.restore_weights_before_loading(model, device)  # some kernels keep a layout of their own
         try:
             _slices = Slices(model, arrays, ranks)
         finally:
             DefaultModelLoader.postprocess_weights(model, device)
-    before, started = _bytes_read(), time.monotonic()
+    bytes_before = _bytes_read()
+    started = time.monotonic()
     _slices.read(store, version)
     held = sum(block.nbytes for block in _slices.blocks.values())
-    read, seconds = _bytes_read() - before, time.monotonic() - started
+    read = _bytes_read() - bytes_before
+    seconds = time.monotonic() - started
     log.info("jaxrl: version %s: read %d bytes in %.3f s for this rank's %d.", version, read, seconds, held)
 
 
@@ -98,24 +120,41 @@ def _bytes_read() -> int:
     return sum(metric["values"][0]["value"] for metric in metrics if metric["name"].endswith("/bytes_read"))
 
 
-def _weights_iterator(original: Callable[..., Any], loader: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+def _weights_iterator(
+    original: Callable[..., Iterator[tuple[str, torch.Tensor]]],
+    loader: DefaultModelLoader,
+    source: DefaultModelLoader.Source,
+    *args: object,
+    **kwargs: object,
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Gives SGLang's loader the slices that have been read, in place of a checkpoint's files."""
     if source.model_or_path.startswith(VERSION_PREFIX):
+        assert _slices is not None
         return _slices.tensors()
     return original(loader, source, *args, **kwargs)
 
 
-def _narrow_routes(original: Callable[..., Any], processor: Any, request: Any) -> None:
+def _narrow_routes(original: Callable[..., None], processor: object, request: Req) -> None:
+    """Casts a request's routed experts to the smallest type that holds them."""
     import torch
 
     original(processor, request)
-    if (routes := request.routed_experts) is not None and routes.numel():
+    routes = request.routed_experts
+    if routes is not None and routes.numel():
         request.routed_experts = routes.to(torch.uint8 if routes.max() < 256 else torch.int16)
 
 
-def _change_memory(*, release: bool) -> Callable[..., Any]:
-    """Makes both calls safe to repeat. Resuming twice ends a server, and a new trainer cannot know its state."""
+def _change_memory(*, release: bool) -> Callable[..., object]:
+    """A hook that makes releasing or resuming memory safe to repeat.
 
-    def hook(original: Callable[..., Any], manager: Any, request: Any) -> Any:
+    Resuming twice would end the server, and a new trainer cannot know what state it was left in.
+    """
+
+    def hook(
+        original: Callable[..., object],
+        manager: SchedulerWeightUpdaterManager,
+        request: ReleaseMemoryOccupationReqInput | ResumeMemoryOccupationReqInput,
+    ) -> object:
         from sglang.srt.constants import GPU_MEMORY_ALL_TYPES
         from sglang.srt.managers.io_struct import ReleaseMemoryOccupationReqOutput, ResumeMemoryOccupationReqOutput
 

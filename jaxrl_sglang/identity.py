@@ -1,4 +1,4 @@
-"""What trainer and server compare, to know that they mean the same tokens."""
+"""A digest by which the trainer and a server check that their token ids mean the same."""
 
 import hashlib
 import json
@@ -6,7 +6,10 @@ from pathlib import Path
 
 
 def tokenizer_digest(folder: Path) -> str | None:
-    """Of the ids and their tokens alone: saving a tokenizer again rewrites the rest. None with no `tokenizer.json`."""
+    """Hashes the vocabulary in `tokenizer.json`, or gives None if there is no such file.
+
+    The rest of the file is left out, because saving a tokenizer again rewrites it.
+    """
     file = folder / "tokenizer.json"
     if not file.exists():
         return None

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,74 +16,98 @@ _counting = threading.Lock()  # some loaders use a pool of threads
 
 
 class _StandIn(torch.Tensor):
+    """A tensor with no storage, whose operations go to `__torch_dispatch__`."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, shape: Any, dtype: torch.dtype, *_: Any) -> "_StandIn":
+    def __new__(cls, shape: Sequence[int], dtype: torch.dtype, *_: object) -> "_StandIn":
         return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
 
 
 class Lazy(_StandIn):
     """A block of a tensor. Slicing narrows it; anything else fetches it."""
 
-    def __init__(self, shape: Any, dtype: torch.dtype, box: Box, fetch: Callable[[Box], torch.Tensor]) -> None:
-        self.box, self.fetch = box, fetch
+    def __init__(
+        self, shape: Sequence[int], dtype: torch.dtype, box: Box, fetch: Callable[[Box], torch.Tensor]
+    ) -> None:
+        self.box = box
+        self.fetch = fetch
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        cls,
+        func: torch._ops.OpOverload,
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func in (aten.detach.default, aten.alias.default):
             return args[0].part(0, None, None)
         if func is aten.slice.Tensor and args[4:] in ((), (1,)):
             return args[0].part(*args[1:4])
-        args, kwargs = tree_map_only(Lazy, lambda lazy: lazy.fetch(lazy.box), (args, kwargs or {}))
-        return func(*args, **kwargs)
+        fetched_args, fetched_kwargs = tree_map_only(Lazy, lambda lazy: lazy.fetch(lazy.box), (args, kwargs or {}))
+        return func(*fetched_args, **fetched_kwargs)
 
     def part(self, dim: int = 0, start: int | None = None, stop: int | None = None) -> "Lazy":
+        """The slice from `start` to `stop` along `dim`, still unfetched."""
         box = list(self.box)
         kept = range(*box[dim])[start:stop]
         box[dim] = (kept.start, kept.start + len(kept))
         return Lazy([b - a for a, b in box], self.dtype, tuple(box), self.fetch)
 
 
-class Hollow(_StandIn):
-    """A tensor with a shape but no values. Copying it into a real one only counts the entries."""
+class ShapeOnly(_StandIn):
+    """A tensor with a shape but no values. Copying it into a real one only counts the elements."""
 
-    def __init__(self, shape: Any, dtype: torch.dtype, copied: Counter[int]) -> None:
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, copied: Counter[int]) -> None:
         self.copied = copied
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        hollow: list[Hollow] = []
-        tree_map_only(Hollow, hollow.append, (args, kwargs))
-        if func is aten.copy_.default and not isinstance(args[0], Hollow):
+    def __torch_dispatch__(
+        cls,
+        func: torch._ops.OpOverload,
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        shape_only: list[ShapeOnly] = []
+        tree_map_only(ShapeOnly, shape_only.append, (args, kwargs))
+        if func is aten.copy_.default and not isinstance(args[0], ShapeOnly):
             if args[0].numel() != args[1].numel():
                 raise ValueError(f"a tensor of shape {tuple(args[1].shape)} goes where {tuple(args[0].shape)} fits")
             with _counting:
-                hollow[0].copied[args[0].untyped_storage().data_ptr()] += args[0].numel()
+                shape_only[0].copied[args[0].untyped_storage().data_ptr()] += args[0].numel()
             return args[0]
         kwargs = {key: value for key, value in (kwargs or {}).items() if key != "device"}
-        args, kwargs = tree_map_only(
+        meta_args, meta_kwargs = tree_map_only(
             torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), (args, kwargs)
         )
-        return tree_map_only(torch.Tensor, lambda x: Hollow(x.shape, x.dtype, hollow[0].copied), func(*args, **kwargs))
+        return tree_map_only(
+            torch.Tensor, lambda x: ShapeOnly(x.shape, x.dtype, shape_only[0].copied), func(*meta_args, **meta_kwargs)
+        )
 
 
 Fetch = Callable[[str, tuple[int, ...], Box], torch.Tensor]
 
 
 def lazy_tensors(arrays: Mapping[str, Array], fetch: Fetch) -> Iterator[tuple[str, torch.Tensor]]:
-    """`fetch` gets an array's name, a tensor's index in its stack, and a block of that tensor."""
+    """Yields each tensor's name and a `Lazy` for it.
+
+    `fetch` gets an array's name, a tensor's index in its stack, and a block of that tensor.
+    """
     for key, array in arrays.items():
-        whole, dtype = tuple((0, size) for size in array.shape), getattr(torch, array.dtype)
+        whole = tuple((0, size) for size in array.shape)
+        dtype = getattr(torch, array.dtype)
         for index, name in array.tensors():
             yield name, Lazy(array.shape, dtype, whole, partial(fetch, key, index))
 
 
-def rehearse(
+def dry_run(
     model: torch.nn.Module, arrays: Mapping[str, Array]
 ) -> tuple[dict[str, dict[Box, list[tuple[int, ...]]]], Counter[int]]:
-    """Runs the model's loader without values.
+    """Runs the model's loader on tensors without values, to see what it takes.
 
-    Returns the tensors that each block was wanted from, by array, and the entries copied to each storage.
+    Returns the tensors that each block was wanted from, by array, and the elements copied to each storage.
     """
     wanted: dict[str, dict[Box, list[tuple[int, ...]]]] = {key: defaultdict(list) for key in arrays}
     copied: Counter[int] = Counter()
@@ -91,7 +115,7 @@ def rehearse(
     def fetch(key: str, index: tuple[int, ...], box: Box) -> torch.Tensor:
         with _counting:
             wanted[key][box].append(index)
-        return Hollow([stop - start for start, stop in box], getattr(torch, arrays[key].dtype), copied)
+        return ShapeOnly([stop - start for start, stop in box], getattr(torch, arrays[key].dtype), copied)
 
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in lazy_tensors(arrays, fetch):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import torch
 
-from jaxrl_sglang.lazy import lazy_tensors, rehearse
+from jaxrl_sglang.lazy import dry_run, lazy_tensors
 from jaxrl_sglang.store import Array, Box, Reader, StoreError, as_bits
 
 
@@ -16,7 +16,7 @@ class Slices(Reader):
 
     def __init__(self, model: torch.nn.Module, arrays: Mapping[str, Array], ranks: int) -> None:
         try:
-            wanted, copied = rehearse(model, arrays)
+            wanted, copied = dry_run(model, arrays)
         except Exception as error:  # a loader can raise anything
             raise StoreError(f"The weights do not fit this server's model: {type(error).__name__}: {error}") from error
         for key, array in arrays.items():
@@ -26,10 +26,11 @@ class Slices(Reader):
         if copied.total() > taken:  # SGLang pads a tensor that is too small with zeros, and says nothing
             raise StoreError("The weights do not fit this server's model: some are too small.")
         # One read covers the same block of every layer and local expert.
-        self._stacks = {(key, box): _span(indices) for key in arrays for box, indices in wanted[key].items()}
+        self._stacks = {(key, box): _bounding_box(indices) for key in arrays for box, indices in wanted[key].items()}
         super().__init__(arrays, {key: {self._stacks[key, box] + box for box in wanted[key]} for key in arrays})
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The version that was last read, as SGLang's loader takes a checkpoint."""
         return lazy_tensors(self.arrays, self._fetch)
 
     def _fetch(self, key: str, index: tuple[int, ...], box: Box) -> torch.Tensor:
@@ -38,7 +39,7 @@ class Slices(Reader):
         return torch.from_numpy(as_bits(block)).view(getattr(torch, self.arrays[key].dtype))
 
 
-def _span(indices: list[tuple[int, ...]]) -> Box:
+def _bounding_box(indices: list[tuple[int, ...]]) -> Box:
     return tuple((int(axis.min()), int(axis.max()) + 1) for axis in np.array(indices).T)
 
 
@@ -47,6 +48,7 @@ def _size(box: Box) -> int:
 
 
 def _check_used(array: Array, boxes: Iterable[Box], ranks: int) -> None:
+    """Refuses an array that the model has no place for, or takes too little of."""
     if not boxes and len(array.stack) < 2:  # a rank's part of the experts may be all padding
         raise StoreError(f"This server's model has no place for the tensor {array.names[0]}.")
     for box in boxes:
@@ -58,9 +60,12 @@ def _check_used(array: Array, boxes: Iterable[Box], ranks: int) -> None:
 
 
 def _check_filled(model: torch.nn.Module, copied: Counter[int]) -> None:
+    """Refuses weights that would leave a part of any parameter as it was."""
     for name, weight in model.named_parameters():
         owner, _, leaf = name.rpartition(".")
-        module, filled, entries = model.get_submodule(owner), copied[_address(weight)], weight.numel()
+        module = model.get_submodule(owner)
+        filled = copied[_address(weight)]
+        entries = weight.numel()
         if hasattr(module, "org_vocab_size"):  # padded, and its loader checks its size
             whole = _address(weight) in copied
         elif leaf in ("w13_weight", "w2_weight"):  # experts, which some kernels pad: gate, up and down must be alike

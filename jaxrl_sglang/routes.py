@@ -1,10 +1,9 @@
-"""The routes that the plugin adds to a server. The trainer judges what they say."""
+"""The HTTP routes that the plugin adds to a server. They only report; the trainer decides whether it can be used."""
 
 import json
 import secrets
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import snapshot_download
 from sglang.srt.entrypoints.http_server import app, get_global_state
@@ -18,14 +17,14 @@ _BOOT = secrets.token_hex(8)
 
 
 @app.get("/jaxrl/state")
-async def state() -> dict[str, Any]:
-    """Cheap enough to ask every few seconds. `boot` differs after a restart."""
+async def state() -> dict[str, object]:
+    """Whether the server is ready. Cheap enough to ask every few seconds. `boot` differs after a restart."""
     return {"protocol": PROTOCOL, "boot": _BOOT, "ready": get_global_state().tokenizer_manager.is_healthy()}
 
 
 @app.post("/jaxrl/describe")
 @auth_level(AuthLevel.ADMIN_OPTIONAL)
-def describe(request: dict[str, str]) -> dict[str, Any]:
+def describe(request: dict[str, str]) -> dict[str, object]:
     """The model, the settings that matter to training, and the token found in the store that is asked about."""
     try:
         found = {"store_token": (Store(request["store"]).read_json("store.json") or {}).get("token")}
@@ -35,7 +34,7 @@ def describe(request: dict[str, str]) -> dict[str, Any]:
 
 
 @cache
-def _description() -> dict[str, Any]:
+def _description() -> dict[str, object]:
     manager = get_global_state().tokenizer_manager
     given = manager.server_args  # as at the start; the manager's own path moves with each update
     return {
@@ -51,5 +50,6 @@ def _description() -> dict[str, Any]:
 
 
 def _folder(path: str) -> Path:
+    """A folder with the config and the tokenizer of a local or a hub model."""
     patterns = ["config.json", "tokenizer.json"]
     return Path(path if Path(path).is_dir() else snapshot_download(path, allow_patterns=patterns))

@@ -25,7 +25,7 @@ _MANIFEST = "manifest.json"
 
 
 class StoreError(Exception):
-    pass
+    """A version is missing, incomplete, of a newer format, or does not fit the model."""
 
 
 @dataclass(frozen=True)
@@ -39,22 +39,26 @@ class Array:
     chunk: tuple[int, ...]
 
     def tensors(self) -> Iterator[tuple[tuple[int, ...], str]]:
+        """Each tensor's index in the stack, and its name."""
         return zip(itertools.product(*map(range, self.stack)), self.names, strict=True)
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """Describes one version of the weights."""
+
     version: str
     base: str | None  # the version that this is a delta from
     arrays: Mapping[str, Array]
 
 
 def new_version(step: int) -> str:
-    """A resumed run repeats step numbers with other weights, so a name is never used twice."""
+    """A name for the weights of `step`. It has a random part, since a resumed run repeats steps with other weights."""
     return f"{step:06d}-{secrets.token_hex(4)}"
 
 
 def as_bits(values: np.ndarray) -> np.ndarray:
+    """A view of the bit patterns, as unsigned integers."""
     return values.view(f"u{values.itemsize}")
 
 
@@ -63,6 +67,8 @@ def slices(box: Box) -> tuple[slice, ...]:
 
 
 class Store:
+    """The versions of the weights in a folder or a bucket."""
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         local = {"driver": "file", "path": os.path.abspath(url) + "/"}
@@ -71,6 +77,7 @@ class Store:
         self.files = ts.KvStore.open(f"{self.url}/" if "://" in url else local, context=self._context).result()
 
     def read_json(self, key: str) -> dict[str, Any] | None:
+        """A JSON file's content, or None if there is no such file. Refuses one of a newer format."""
         found = self.files.read(key).result()
         if found.state != "value":
             return None
@@ -79,14 +86,14 @@ class Store:
             raise StoreError(f"{self.url}/{key} has format {content['format']}; this jaxrl reads up to {FORMAT}.")
         return content
 
-    def write_json(self, key: str, content: dict[str, Any]) -> None:
+    def write_json(self, key: str, content: Mapping[str, object]) -> None:
         self.files.write(key, json.dumps({"format": FORMAT, **content})).result()
 
     def keys(self, folder: str = "") -> list[str]:
         return [key.decode() for key in (self.files / folder).list().result()]
 
     def versions(self) -> list[str]:
-        """All that have a file, whole or not."""
+        """Every version that has a file, complete or not."""
         return sorted(filter(_VERSION.fullmatch, {key.partition("/")[0] for key in self.keys()}))
 
     def manifest(self, version: str) -> Manifest:
@@ -104,6 +111,7 @@ class Store:
         self.write_json(f"{manifest.version}/{_MANIFEST}", dataclasses.asdict(manifest))
 
     def remove(self, version: str) -> None:
+        """Deletes a version. Its manifest goes first, so that it is never visible in part."""
         self.files.write(f"{version}/{_MANIFEST}", None).result()
         self.clear(f"{version}/")
 
@@ -114,7 +122,8 @@ class Store:
 
     def open(self, manifest: Manifest, name: str, *, create: bool = False) -> ts.TensorStore:
         """One of a version's zarr arrays. Only one writer should `create` it; the others go by the manifest."""
-        array, delta = manifest.arrays[name], manifest.base is not None
+        array = manifest.arrays[name]
+        delta = manifest.base is not None
         compression = [{"name": "zstd", "configuration": {"level": 1}}] if delta else []
         metadata = {
             "shape": [*array.stack, *array.shape],
@@ -131,15 +140,17 @@ class Store:
             "fill_missing_data_reads": False,
         }
         folder = self.files / f"{manifest.version}/{name}/"
-        mode: dict[str, Any] = {"create": True} if create else {"open": True, "assume_metadata": True}
-        return ts.open(spec, kvstore=folder, context=self._context, **mode).result()
+        if create:
+            return ts.open(spec, kvstore=folder, context=self._context, create=True).result()
+        return ts.open(spec, kvstore=folder, context=self._context, open=True, assume_metadata=True).result()
 
 
 class Reader:
     """Holds some blocks of one version in memory: the base that the next delta applies to."""
 
     def __init__(self, arrays: Mapping[str, Array], boxes: Mapping[str, set[Box]]) -> None:
-        self.arrays, self.version = arrays, ""
+        self.arrays = arrays
+        self.version = ""  # empty while the blocks hold none
         self.blocks = {
             (name, box): np.empty([stop - start for start, stop in box], arrays[name].dtype)
             for name, wanted in boxes.items()
@@ -147,7 +158,7 @@ class Reader:
         }
 
     def read(self, store: Store, version: str) -> None:
-        """Reads the deltas since the version held, or else the last whole version and the deltas since that."""
+        """Reads the deltas since the version held, or else the last full version and the deltas since that."""
         chain: list[Manifest] = []
         needed: str | None = version
         while needed and needed != self.version:
@@ -156,12 +167,12 @@ class Reader:
         for manifest in reversed(chain):
             self.version = ""  # a failure leaves a mixture
             if manifest.base is None:
-                self._read_whole(store, manifest)
+                self._read_full(store, manifest)
             else:
                 self._add_delta(store, manifest)
             self.version = manifest.version
 
-    def _read_whole(self, store: Store, manifest: Manifest) -> None:
+    def _read_full(self, store: Store, manifest: Manifest) -> None:
         reads = [
             ts.array(block, copy=False, write=True).write(store.open(manifest, name)[slices(box)].translate_to[0])
             for (name, box), block in self.blocks.items()

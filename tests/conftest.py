@@ -16,6 +16,9 @@ if os.environ["JAX_PLATFORMS"] == "cpu":
 
 import jax
 
+from tests import typechecks
+
+typechecks.install()
 jax.config.update("jax_num_cpu_devices", 16)
 if os.environ["JAX_PLATFORMS"] != "cpu":
     jax.config.update("jax_default_matmul_precision", "highest")
@@ -39,9 +42,12 @@ def compile_cache(tmp_path_factory):
 def restore_logging():
     """A command run in this process sets up logging, which would print into later tests' output."""
     logger = logging.getLogger("jaxrl")
-    handlers, level, propagate = logger.handlers[:], logger.level, logger.propagate
+    handlers = logger.handlers[:]
+    level = logger.level
+    propagate = logger.propagate
     yield
-    logger.handlers[:], logger.propagate = handlers, propagate
+    logger.handlers[:] = handlers
+    logger.propagate = propagate
     logger.setLevel(level)
 
 

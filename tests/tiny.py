@@ -11,10 +11,12 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from jaxrl.config import Config, MeshConfig
-from jaxrl.learner.companions import Companions
-from jaxrl.learner.learner import Learner, describe_frozen, describe_others, describe_state
+from jaxrl.learner.auxiliary import AuxiliaryModels
+from jaxrl.learner.learner import Learner
 from jaxrl.learner.optimizer import TrainState
 from jaxrl.learner.packing import PackingSpec, pack
+from jaxrl.learner.settings import StepSettings
+from jaxrl.learner.state import describe_auxiliary, describe_frozen, describe_state
 from jaxrl.learner.step import gradients
 from jaxrl.models import weights
 from jaxrl.models.architecture import read_architecture
@@ -119,13 +121,13 @@ def run_gradients(model, trajectories, advantages, spec=None, config=None, value
     trained = {name: value for name, value in values.items() if model.is_trained(name)}
     frozen = {name: value for name, value in values.items() if name not in trained}
     micro = jax.tree.map(lambda x: model.layout.put(x, None, "tokens"), batch.micro)
-    run = jax.jit(functools.partial(gradients, model, config or Config()))
-    return jax.device_get(run(trained, frozen, batch._replace(micro=micro)))
+    run = jax.jit(functools.partial(gradients, model, AuxiliaryModels(), StepSettings.of(config or Config())))
+    return jax.device_get(run(trained, frozen, batch._replace(micro=micro), {}))
 
 
 def learner(model, config, spec=None, **seeds):
     """`seeds` gives the weights of the `critic`, `reference` or `teacher`; without one they are the policy's."""
-    models = {"policy": model, **Companions.of(model, config)._asdict()}
+    models = {"policy": model, **AuxiliaryModels.of(model, config)._asdict()}
 
     def like(role, described):
         values = jax.device_get(params(models[role], seeds.get(role, 0)))
@@ -136,7 +138,7 @@ def learner(model, config, spec=None, **seeds):
         return TrainState(like(role, described.params), weights.zeros(described.adam), critic)
 
     state, frozen = start("policy", describe_state(model, config)), like("policy", describe_frozen(model, config))
-    others = {role: like(role, described) for role, described in describe_others(model, config).items()}
+    others = {role: like(role, described) for role, described in describe_auxiliary(model, config).items()}
     return Learner(model, config, (spec or packing(model)).capacity, state, frozen, others)
 
 

@@ -18,9 +18,10 @@ from jaxrl.config import Config, MemoryConfig, ModelConfig
 from jaxrl.data.arithmetic import arithmetic_rows
 from jaxrl.hosts.allocator import keep_freed_memory
 from jaxrl.hosts.process import configure_process
-from jaxrl.learner.learner import Learner, describe_state
+from jaxrl.learner.learner import Learner
 from jaxrl.learner.optimizer import TrainState
 from jaxrl.learner.packing import PackingSpec, pack
+from jaxrl.learner.state import describe_state
 from jaxrl.models import weights
 from jaxrl.models.source import Source
 from jaxrl.models.transformer import Params

@@ -22,9 +22,10 @@ import numpy as np
 from jaxrl.config import AlgorithmConfig, Config, DelethinkConfig, RolloutConfig
 from jaxrl.data.types import Problem
 from jaxrl.hosts.remote import Remote
-from jaxrl.learner.learner import Learner, describe_state
+from jaxrl.learner.learner import Learner
 from jaxrl.learner.optimizer import TrainState
 from jaxrl.learner.packing import pack
+from jaxrl.learner.state import describe_state
 from jaxrl.models import weights
 from jaxrl.models.architecture import read_architecture
 from jaxrl.models.transformer import Params, Transformer

@@ -21,9 +21,10 @@ import psutil
 from etils import epath
 
 from jaxrl.config import Config, MemoryConfig
-from jaxrl.learner.learner import Learner, describe_state
+from jaxrl.learner.learner import Learner
 from jaxrl.learner.optimizer import TrainState
 from jaxrl.learner.packing import pack
+from jaxrl.learner.state import describe_state
 from jaxrl.models import weights
 from jaxrl.models.architecture import read_architecture
 from jaxrl.planning import shapes

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import jax
 from huggingface_hub import hf_hub_download
+from jaxrl.samplers.embedded.decoder import Decoder
 
 from jaxrl.config import Config
 from jaxrl.flags import load_config
-from jaxrl.learner.learner import describe_state
+from jaxrl.learner.state import describe_state
 from jaxrl.models.architecture import read_architecture
 from jaxrl.models.source import read_json
 from jaxrl.models.transformer import Transformer
 from jaxrl.planning import shapes, tracing
-from jaxrl.samplers.embedded.decoder import Decoder
 
 GIB = 2**30
 

@@ -1,1 +1,1 @@
-"""Attention, grouped matmul and the log-probability head."""
+"""The heavy operations: attention, matrix products, and the log-probabilities and KL over the vocabulary."""

@@ -1,7 +1,6 @@
 """Attention over packed rows, by the platform's kernel.
 
-One integer per token describes the mask: key j of a row is visible to its queries j to `visible_until[j]`.
-Queries are [tokens, heads, head_dim]; keys and values are [tokens, kv_heads, head_dim].
+One integer for each token describes the mask: key j of a row is visible to that row's queries j to `visible_until[j]`.
 """
 
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxrl.kernels.blockwise import blockwise_attention
 from jaxrl.kernels.flash import flash_attention
@@ -22,10 +22,11 @@ ALIGNMENT = 128
 
 
 class Kernel(NamedTuple):
+    """A platform's attention over one row."""
+
     name: str
-    shares_prompts: bool
-    # (one shard's queries, the row's keys, values and visible_until, the queries' places in the row, layout)
-    run: Callable[..., jax.Array]
+    shares_prompts: bool  # whether several responses can attend to one copy of their prompt
+    run: Callable[[Array, Array, Array, Array, Array, Layout], Array]  # with the arguments of `blockwise_attention`
 
 
 KERNELS = {
@@ -35,8 +36,13 @@ KERNELS = {
 }
 
 
-def reference_attention(q: jax.Array, k: jax.Array, v: jax.Array, visible_until: jax.Array) -> jax.Array:
-    """One row in its natural order, with the whole mask."""
+def reference_attention(
+    q: Float[Array, "tokens heads dim"],
+    k: Float[Array, "tokens kv_heads dim"],
+    v: Float[Array, "tokens kv_heads dim"],
+    visible_until: Int[Array, " tokens"],
+) -> Float[Array, "tokens heads dim"]:
+    """Plain attention over one row in its natural order, with the whole mask. The kernels are tested against it."""
     index = jnp.arange(len(q))
     mask = (index <= index[:, None]) & (index[:, None] <= visible_until)
     k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
@@ -44,18 +50,27 @@ def reference_attention(q: jax.Array, k: jax.Array, v: jax.Array, visible_until:
     return jnp.einsum("hqk,khd->qhd", jax.nn.softmax(jnp.where(mask, scores, -jnp.inf)), v)
 
 
-def packed_attention(q: jax.Array, k: jax.Array, v: jax.Array, visible_until: jax.Array, layout: Layout) -> jax.Array:
-    """All rows, each laid out in `row_order`. A context shard keeps its queries and gathers the row's keys."""
-    context = layout.context
+def packed_attention(
+    q: Float[Array, "tokens heads dim"],
+    k: Float[Array, "tokens kv_heads dim"],
+    v: Float[Array, "tokens kv_heads dim"],
+    visible_until: Int[Array, " tokens"],
+    layout: Layout,
+) -> Float[Array, "tokens heads dim"]:
+    """Attention over all rows, each laid out in `row_order`.
 
-    def whole_row(x: jax.Array) -> jax.Array:
-        if context == 1:
+    A context shard keeps its own queries, and gathers the keys and values of its whole row.
+    """
+    shards = layout.context
+
+    def whole_row(x: Shaped[Array, " shard_tokens *rest"]) -> Shaped[Array, " row_tokens *rest"]:
+        if shards == 1:
             return x
-        chunks = lax.all_gather(x, "context").reshape(2 * context, -1, *x.shape[1:])
-        return jnp.concatenate([chunks[i] for i in np.argsort(row_order(2 * context, context))])
+        chunks = lax.all_gather(x, "context").reshape(2 * shards, -1, *x.shape[1:])
+        return jnp.concatenate([chunks[i] for i in np.argsort(row_order(2 * shards, shards))])
 
-    def local(q: jax.Array, k: jax.Array, v: jax.Array, visible_until: jax.Array) -> jax.Array:
-        places = jnp.asarray(row_order(len(q) * context, context).reshape(context, -1))[lax.axis_index("context")]
+    def local(q: Array, k: Array, v: Array, visible_until: Array) -> Array:
+        places = jnp.asarray(row_order(len(q) * shards, shards).reshape(shards, -1))[lax.axis_index("context")]
         return KERNELS[layout.platform].run(q, whole_row(k), whole_row(v), whole_row(visible_until), places, layout)
 
     heads = spec("tokens", "heads", None)

@@ -1,27 +1,39 @@
 """Attention on GPU: FlashAttention-2 (arXiv 2307.08691) in Pallas on Triton, under the `visible_until` mask.
 
-cuDNN's kernel takes neither a shared prompt nor the scattered queries of a context shard. Here a program owns
-one block of queries (of keys, for their gradient) and loops over a list of the opposite blocks that it can see.
+cuDNN's kernel takes neither a shared prompt nor the scattered queries of a context shard. Here a program owns one
+block of queries, and loops over a list of the key blocks that it can see. For the gradient of the keys and values, it
+owns one block of keys, and loops over the query blocks that see it.
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Ref, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.kernels.blockwise import MASKED, visible_blocks
+from jaxrl.kernels.blockwise import MASKED, Softmax, start_softmax, visible_blocks
 from jaxrl.parallel.sharding import Layout
+
+# Inside the kernels, heads come first.
+_Queries = Float[Array, "heads queries dim"]
+_Keys = Float[Array, "kv_heads keys dim"]
 
 
 def flash_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, visible_until: jax.Array, places: jax.Array, layout: Layout
-) -> jax.Array:
+    q: Float[Array, "queries heads dim"],
+    k: Float[Array, "keys kv_heads dim"],
+    v: Float[Array, "keys kv_heads dim"],
+    visible_until: Int[Array, " keys"],
+    places: Int[Array, " queries"],
+    layout: Layout,
+) -> Float[Array, "queries heads dim"]:
+    """Attention of one context shard's queries, which lie at `places` in their row, over the keys of the whole row."""
     head_dim = q.shape[-1]
     # Triton's tiles are powers of two, and at least 16 wide.
     padding = ((0, 0), (0, 0), (0, max(16, pl.next_power_of_2(head_dim)) - head_dim))
@@ -29,142 +41,191 @@ def flash_attention(
     return _attend(q, k, v, visible_until, places, head_dim**-0.5, layout.interpret).swapaxes(0, 1)[..., :head_dim]
 
 
-def tile_dot(a: jax.Array, b: jax.Array, contract: tuple[int, int] = (1, 0)) -> jax.Array:
-    """A product of two tiles inside a kernel, in `b`'s type, summed in float32."""
+def tile_dot(a: Float[Array, "_ _"], b: Float[Array, "_ _"], contract: tuple[int, int] = (1, 0)) -> Float[Array, "_ _"]:
+    """A product of two tiles inside a kernel, in `b`'s type, summed in float32. `contract` names an axis of each."""
     dimensions = (((contract[0],), (contract[1],)), ((), ()))
     return lax.dot_general(a.astype(b.dtype), b, dimensions, preferred_element_type=jnp.float32)
 
 
-def _blocks(q: jax.Array, *, backward: bool) -> tuple[int, int]:
+def _block_sizes(q: _Queries, *, backward: bool) -> tuple[int, int]:
     """Queries and keys in a tile, sized so that the tiles of a pipelined loop fit in shared memory."""
     keys = 64 if q.shape[-1] * q.dtype.itemsize <= 256 else 32
-    return math.gcd(q.shape[1], keys if backward else 2 * keys), math.gcd(q.shape[1], keys)
-
-
-def _visits(visible: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return jnp.argsort(~visible, axis=1, stable=True).astype(jnp.int32), visible.sum(1, dtype=jnp.int32)
+    queries = keys if backward else 2 * keys
+    return math.gcd(q.shape[1], queries), math.gcd(q.shape[1], keys)
 
 
 def _scores(
-    q: jax.Array, k: jax.Array, places: jax.Array, first_key: jax.Array, until: jax.Array, scale: float
-) -> jax.Array:
+    q: Float[Array, "queries dim"],
+    k: Float[Array, "keys dim"],
+    places: Int[Array, " queries"],
+    first_key: Int[Array, ""],
+    visible_until: Int[Array, " keys"],
+    scale: float,
+) -> Float[Array, "queries keys"]:
     keys = first_key + jnp.arange(len(k))
-    mask = (keys[None, :] <= places[:, None]) & (places[:, None] <= until[None, :])
+    mask = (keys[None, :] <= places[:, None]) & (places[:, None] <= visible_until[None, :])
     return jnp.where(mask, tile_dot(q, k, (1, 1)) * scale, MASKED)
 
 
-def _forward_kernel(*refs: Any, block: int, scale: float) -> None:
+def _forward_kernel(*refs: Ref, block: int, scale: float) -> None:
     q_ref, places_ref, k_ref, v_ref, until_ref, visits_ref, counts_ref, out_ref, log_z_ref = refs
-    q, places, i = q_ref[...], places_ref[...], pl.program_id(0)
+    q = q_ref[...]
+    places = places_ref[...]
+    own_block = pl.program_id(0)
 
-    def key_block(turn: jax.Array, state: Any) -> Any:
-        old_top, total, out = state
-        start = visits_ref[i, turn] * block
+    def key_block(i: Array, state: Softmax) -> Softmax:
+        old_max, total, out = state
+        start = visits_ref[own_block, i] * block
         keys = pl.ds(start, block)
         scores = _scores(q, k_ref[keys, :], places, start, until_ref[keys], scale)
-        top = jnp.maximum(old_top, scores.max(1))
-        mass, decay = jnp.exp(scores - top[:, None]), jnp.exp(old_top - top)
-        return top, total * decay + mass.sum(1), out * decay[:, None] + tile_dot(mass, v_ref[keys, :])
+        new_max = jnp.maximum(old_max, scores.max(1))
+        weights = jnp.exp(scores - new_max[:, None])
+        rescale = jnp.exp(old_max - new_max)
+        return new_max, total * rescale + weights.sum(1), out * rescale[:, None] + tile_dot(weights, v_ref[keys, :])
 
-    start = (jnp.full(len(q), MASKED, jnp.float32), jnp.zeros(len(q), jnp.float32), jnp.zeros(q.shape, jnp.float32))
-    top, total, out = lax.fori_loop(0, counts_ref[i], key_block, start)
+    empty = start_softmax(q.shape)
+    highest, total, out = lax.fori_loop(0, counts_ref[own_block], key_block, empty)
     out_ref[...] = (out / total[:, None]).astype(out_ref.dtype)
-    log_z_ref[...] = top + jnp.log(total)
+    log_z_ref[...] = highest + jnp.log(total)
 
 
-def _query_gradient_kernel(*refs: Any, block: int, scale: float) -> None:
+def _query_gradient_kernel(*refs: Ref, block: int, scale: float) -> None:
     q_ref, d_out_ref, log_z_ref, delta_ref, places_ref, k_ref, v_ref, until_ref, visits_ref, counts_ref, d_q_ref = refs
-    q, d_out, log_z, delta, places = q_ref[...], d_out_ref[...], log_z_ref[...], delta_ref[...], places_ref[...]
-    i = pl.program_id(0)
+    q, d_out, log_z, delta, places = (ref[...] for ref in (q_ref, d_out_ref, log_z_ref, delta_ref, places_ref))
+    own_block = pl.program_id(0)
 
-    def key_block(turn: jax.Array, d_q: jax.Array) -> jax.Array:
-        start = visits_ref[i, turn] * block
+    def key_block(i: Array, d_q: Array) -> Array:
+        start = visits_ref[own_block, i] * block
         keys = pl.ds(start, block)
         k = k_ref[keys, :]
         probs = jnp.exp(_scores(q, k, places, start, until_ref[keys], scale) - log_z[:, None])
-        return d_q + tile_dot(probs * (tile_dot(d_out, v_ref[keys, :], (1, 1)) - delta[:, None]), k)
+        d_scores = probs * (tile_dot(d_out, v_ref[keys, :], (1, 1)) - delta[:, None])
+        return d_q + tile_dot(d_scores, k)
 
-    d_q = lax.fori_loop(0, counts_ref[i], key_block, jnp.zeros(q.shape, jnp.float32))
+    d_q = lax.fori_loop(0, counts_ref[own_block], key_block, jnp.zeros(q.shape, jnp.float32))
     d_q_ref[...] = (d_q * scale).astype(d_q_ref.dtype)
 
 
-def _key_gradient_kernel(*refs: Any, block: int, scale: float) -> None:
-    q_ref, d_out_ref, log_z_ref, delta_ref, places_ref, k_ref, v_ref, until_ref, visits_ref, counts_ref = refs[:-2]
-    k, v, until, j = k_ref[...], v_ref[...], until_ref[...], pl.program_id(0)
+def _key_gradient_kernel(*refs: Ref, block: int, scale: float) -> None:
+    *inputs, d_k_ref, d_v_ref = refs
+    q_ref, d_out_ref, log_z_ref, delta_ref, places_ref, k_ref, v_ref, until_ref, visits_ref, counts_ref = inputs
+    k, v, visible_until = (ref[...] for ref in (k_ref, v_ref, until_ref))
+    own_block = pl.program_id(0)
 
-    def query_block(turn: jax.Array, sums: Any) -> Any:
-        queries = pl.ds(visits_ref[j, turn] * block, block)
-        q, d_out = q_ref[queries, :], d_out_ref[queries, :]
-        probs = jnp.exp(_scores(q, k, places_ref[queries], j * len(k), until, scale) - log_z_ref[queries][:, None])
+    def query_block(i: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+        d_k, d_v = sums
+        queries = pl.ds(visits_ref[own_block, i] * block, block)
+        q = q_ref[queries, :]
+        d_out = d_out_ref[queries, :]
+        scores = _scores(q, k, places_ref[queries], own_block * len(k), visible_until, scale)
+        probs = jnp.exp(scores - log_z_ref[queries][:, None])
         d_scores = probs * (tile_dot(d_out, v, (1, 1)) - delta_ref[queries][:, None])
-        return sums[0] + tile_dot(d_scores.T, q), sums[1] + tile_dot(probs.T, d_out)
+        return d_k + tile_dot(d_scores.T, q), d_v + tile_dot(probs.T, d_out)
 
-    d_k, d_v = lax.fori_loop(0, counts_ref[j], query_block, (jnp.zeros(k.shape, jnp.float32),) * 2)
-    refs[-2][...], refs[-1][...] = d_k * scale, d_v
+    d_k, d_v = lax.fori_loop(0, counts_ref[own_block], query_block, (jnp.zeros(k.shape, jnp.float32),) * 2)
+    d_k_ref[...] = d_k * scale
+    d_v_ref[...] = d_v
 
 
-def _part(x: Any, rows: int | None, group: int = 1) -> pl.BlockSpec:
-    """What program (block, head) gets of [heads, tokens, ...] or [tokens]: its block of `rows`, or else all."""
-    if x.ndim == 1:
-        return pl.BlockSpec((rows or x.shape[0],), lambda i, h: (i if rows else 0,))
-    shape = (None, rows or x.shape[1], *x.shape[2:])
-    return pl.BlockSpec(shape, lambda i, h: (lax.div(h, group), i if rows else 0, 0)[: x.ndim])
+def _block_spec(shape: tuple[int, ...], block: int | None, heads_per_kv_head: int = 1) -> pl.BlockSpec:
+    """What program (block, head) gets of [heads, tokens, ...] or [tokens]: its `block` of tokens, or else all."""
+    if len(shape) == 1:
+        return pl.BlockSpec((block or shape[0],), lambda i, head: (i if block else 0,))
+    block_shape = (None, block or shape[1], *shape[2:])
+    return pl.BlockSpec(
+        block_shape, lambda i, head: (lax.div(head, heads_per_kv_head), i if block else 0, 0)[: len(shape)]
+    )
 
 
 def _launch(
-    kernel: Any, by_query: Any, by_key: Any, outputs: Any, visible: jax.Array, rows: Any, interpret: bool
-) -> Any:
-    """Runs one program for each row of `visible` and each query head. `rows` has the block of the owned side."""
-    heads, group = len(by_query[0]), len(by_query[0]) // len(by_key[0])
-    visits = _visits(visible)
+    kernel: partial[None],
+    by_query: tuple[Array, ...],
+    by_key: tuple[Array, ...],
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    visible: Bool[Array, "own_blocks other_blocks"],
+    *,
+    name: str,
+    interpret: bool,
+    q_block: int | None = None,
+    k_block: int | None = None,
+) -> Sequence[Array]:
+    """Runs one program for each row of `visible` and each query head.
+
+    Give `q_block` if a program owns a block of queries, or `k_block` if it owns one of keys. It gets all of the other
+    side, and then the numbers of the blocks there to visit, and their count.
+    """
+    heads = len(by_query[0])
+    heads_per_kv_head = heads // len(by_key[0])
+    visits = jnp.argsort(~visible, axis=1, stable=True).astype(jnp.int32)
+    counts = visible.sum(1, dtype=jnp.int32)
     return pl.pallas_call(
         kernel,
         out_shape=outputs,
         grid=(len(visible), heads),
-        in_specs=[_part(x, rows[0]) for x in by_query]
-        + [_part(x, rows[1], group) for x in by_key]
-        + [pl.no_block_spec] * 2,
-        out_specs=[_part(x, rows[0] or rows[1]) for x in outputs],
-        compiler_params=triton.CompilerParams(num_warps=8 if (rows[0] or 0) > 64 else 4, num_stages=2),
+        in_specs=[
+            *(_block_spec(x.shape, q_block) for x in by_query),
+            *(_block_spec(x.shape, k_block, heads_per_kv_head) for x in by_key),
+            pl.no_block_spec,
+            pl.no_block_spec,
+        ],
+        out_specs=[_block_spec(x.shape, q_block or k_block) for x in outputs],
+        compiler_params=triton.CompilerParams(num_warps=8 if q_block and q_block > 64 else 4, num_stages=2),
         interpret=interpret,
-        name=kernel.func.__name__.strip("_").replace("kernel", "flash"),
-    )(*by_query, *by_key, *visits)
+        name=name,
+    )(*by_query, *by_key, visits, counts)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(5, 6))
 def _attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array, places: jax.Array, scale: float, interpret: bool
-) -> jax.Array:
-    return _forward(q, k, v, until, places, scale, interpret)[0]
+    q: _Queries, k: _Keys, v: _Keys, visible_until: Array, places: Array, scale: float, interpret: bool
+) -> _Queries:
+    return _forward(q, k, v, visible_until, places, scale, interpret)[0]
 
 
 def _forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, until: jax.Array, places: jax.Array, scale: float, interpret: bool
-) -> Any:
-    q_block, k_block = _blocks(q, backward=False)
-    outputs = [jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct(q.shape[:2], jnp.float32)]
-    kernel, visible = (
+    q: _Queries, k: _Keys, v: _Keys, visible_until: Array, places: Array, scale: float, interpret: bool
+) -> tuple[_Queries, tuple[Array, ...]]:
+    q_block, k_block = _block_sizes(q, backward=False)
+    results = _launch(
         partial(_forward_kernel, block=k_block, scale=scale),
-        visible_blocks(places, until, q_block, k_block),
+        by_query=(q, places),
+        by_key=(k, v, visible_until),
+        outputs=[jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct(q.shape[:2], jnp.float32)],
+        visible=visible_blocks(places, visible_until, q_block, k_block),
+        name="forward_flash",
+        interpret=interpret,
+        q_block=q_block,
     )
-    results = _launch(kernel, (q, places), (k, v, until), outputs, visible, (q_block, None), interpret)
     out, log_z = (checkpoint_name(x, "attention") for x in results)
-    return out, (q, k, v, until, places, out, log_z)
+    return out, (q, k, v, visible_until, places, out, log_z)
 
 
-def _backward(scale: float, interpret: bool, saved: Any, d_out: jax.Array) -> tuple[Any, ...]:
-    q, k, v, until, places, out, log_z = saved
-    q_block, k_block = _blocks(q, backward=True)
-    visible = visible_blocks(places, until, q_block, k_block)
-    inputs = (q, d_out, log_z, (out.astype(jnp.float32) * d_out).sum(-1), places), (k, v, until)
-
-    kernel = partial(_query_gradient_kernel, block=k_block, scale=scale)
-    (d_q,) = _launch(kernel, *inputs, [jax.ShapeDtypeStruct(q.shape, q.dtype)], visible, (q_block, None), interpret)
-    # Each query head writes its own share, so that no atomic add makes the result vary.
-    kernel = partial(_key_gradient_kernel, block=q_block, scale=scale)
-    outputs = [jax.ShapeDtypeStruct((len(q), *k.shape[1:]), jnp.float32)] * 2
-    shares = _launch(kernel, *inputs, outputs, visible.T, (None, k_block), interpret)
-    d_k, d_v = (share.reshape(len(k), -1, *k.shape[1:]).sum(1).astype(k.dtype) for share in shares)
+def _backward(
+    scale: float, interpret: bool, residuals: tuple[Array, ...], d_out: _Queries
+) -> tuple[_Queries, _Keys, _Keys, None, None]:
+    q, k, v, visible_until, places, out, log_z = residuals
+    q_block, k_block = _block_sizes(q, backward=True)
+    visible = visible_blocks(places, visible_until, q_block, k_block)
+    delta = (out.astype(jnp.float32) * d_out).sum(-1)
+    launch = partial(
+        _launch, by_query=(q, d_out, log_z, delta, places), by_key=(k, v, visible_until), interpret=interpret
+    )
+    (d_q,) = launch(
+        partial(_query_gradient_kernel, block=k_block, scale=scale),
+        outputs=[jax.ShapeDtypeStruct(q.shape, q.dtype)],
+        visible=visible,
+        name="query_gradient_flash",
+        q_block=q_block,
+    )
+    # Each query head writes its own term of these, so that no atomic add makes the result vary.
+    by_query_head = launch(
+        partial(_key_gradient_kernel, block=q_block, scale=scale),
+        outputs=[jax.ShapeDtypeStruct((len(q), *k.shape[1:]), jnp.float32)] * 2,
+        visible=visible.T,
+        name="key_gradient_flash",
+        k_block=k_block,
+    )
+    d_k, d_v = (terms.reshape(len(k), -1, *k.shape[1:]).sum(1).astype(k.dtype) for terms in by_query_head)
     return d_q, d_k, d_v, None, None
 
 

@@ -1,45 +1,54 @@
 """Products with a weight matrix. On CPU they are written in the forms that XLA has fast code for."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
 from jaxrl.parallel.sharding import Layout
 
 
-def project(x: jax.Array, weight: jax.Array, layout: Layout, dtype: Any = None, precision: Any = None) -> jax.Array:
-    """x weight^T."""
+def project(
+    x: Float[Array, "tokens inputs"],
+    weight: Float[Array, "outputs inputs"],
+    layout: Layout,
+    dtype: DTypeLike | None = None,
+    precision: lax.Precision | None = None,
+) -> Float[Array, "tokens outputs"]:
+    """x weight^T. The result has `dtype`, or else the type of `x`."""
     if layout.platform == "cpu" and layout.decoding:
         # The right operand is repacked on every call, so the small one goes there.
-        return _barrier(_wide(weight, transposed(x))).T.astype(dtype or x.dtype)
+        return lax.optimization_barrier(_matmul_to_float32(weight, transposed(x))).T.astype(dtype or x.dtype)
     if layout.platform == "cpu" and layout.mesh.size == 1 and x.dtype == jnp.bfloat16 and dtype is None:
-        return _project_narrow(x, weight)
+        return _project_bfloat16(x, weight)
     return jnp.einsum("ti,oi->to", x, weight, precision=precision, preferred_element_type=dtype)
 
 
-def transposed(x: jax.Array) -> jax.Array:
-    """A real copy. XLA would fold a plain transpose into the product, which then has no bfloat16 code."""
-    return _barrier(x.T.reshape(-1)).reshape(x.shape[::-1]) if x.dtype == jnp.bfloat16 else _barrier(x.T)
+def transposed(x: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]:
+    """x^T, as a real copy. XLA would fold a plain transpose into the product, which then has no bfloat16 code."""
+    if x.dtype == jnp.bfloat16:
+        return lax.optimization_barrier(x.T.reshape(-1)).reshape(x.shape[::-1])
+    return lax.optimization_barrier(x.T)
 
 
-_barrier = lax.optimization_barrier
-
-
-def _wide(a: jax.Array, b: jax.Array) -> jax.Array:
-    """With a bfloat16 result, the operands would be widened first and the product take twice as long."""
+def _matmul_to_float32(a: Float[Array, "rows inner"], b: Float[Array, "inner columns"]) -> Float[Array, "rows columns"]:
+    """a b, in float32. For a bfloat16 result, XLA would widen the operands first and take twice as long."""
     return jnp.matmul(a, b, preferred_element_type=jnp.float32)
 
 
 @jax.custom_vjp
-def _project_narrow(x: jax.Array, weight: jax.Array) -> jax.Array:
+def _project_bfloat16(
+    x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"]
+) -> Float[Array, "tokens outputs"]:
     return jnp.einsum("ti,oi->to", x, weight, preferred_element_type=jnp.float32).astype(x.dtype)
 
 
-def _backward(saved: tuple[jax.Array, jax.Array], d_out: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x, weight = saved
-    return _wide(d_out, weight).astype(x.dtype), _wide(transposed(d_out), x).astype(weight.dtype)
+def _backward(residuals: tuple[Array, Array], d_out: Float[Array, "tokens outputs"]) -> tuple[Array, Array]:
+    x, weight = residuals
+    d_x = _matmul_to_float32(d_out, weight).astype(x.dtype)
+    d_weight = _matmul_to_float32(transposed(d_out), x).astype(weight.dtype)
+    return d_x, d_weight
 
 
-_project_narrow.defvjp(lambda x, weight: (_project_narrow(x, weight), (x, weight)), _backward)
+_project_bfloat16.defvjp(lambda x, weight: (_project_bfloat16(x, weight), (x, weight)), _backward)

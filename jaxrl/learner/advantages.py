@@ -1,67 +1,96 @@
-"""Advantages that need the models: a critic's, those with a KL in the reward, and whitened ones. Pure functions."""
+"""Advantages: one for each trajectory from its group's rewards, or one for each token where models are involved."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxrl import losses
-from jaxrl.config import Config
-from jaxrl.learner.objective import importance, sampled_kl, sequence_count
+from jaxrl.config import AlgorithmConfig
+from jaxrl.learner.loss import importance, sampled_kl, sequence_count
 from jaxrl.learner.packing import Batch
-from jaxrl.rollout.limits import limits
+from jaxrl.learner.settings import StepSettings
+
+# From rewards to advantages, both [groups, samples], by the name in `algorithm.advantage`.
+_GROUP_ESTIMATORS: dict[str, Callable[[ArrayLike, AlgorithmConfig], Array]] = {
+    "z_score": lambda rewards, algorithm: losses.group_advantages(rewards, "z_score", std=algorithm.std),
+    "mean": lambda rewards, _: losses.group_advantages(rewards, "mean"),
+    "leave_one_out": lambda rewards, _: losses.group_advantages(rewards, "leave_one_out"),
+    "gae": lambda rewards, _: jnp.zeros_like(rewards),  # `per_token` replaces these, once the critic has run
+    "none": lambda rewards, _: jnp.zeros_like(rewards),
+}
+
+# A mini-batch's advantages, and the returns that the critic learns if there is one.
+TokenAdvantages = tuple[Float[Array, "micro_batches tokens"], Float[Array, "micro_batches tokens"] | None]
 
 
-def kl_in_reward(config: Config) -> bool:
-    return bool(config.kl.coef) and config.kl.placement == "reward"
+def per_trajectory(
+    algorithm: AlgorithmConfig, rewards: Float[ArrayLike, "groups samples"]
+) -> Float[Array, "groups samples"]:
+    """Compares each trajectory's reward with those of its group."""
+    return _GROUP_ESTIMATORS[algorithm.advantage](rewards, algorithm)
 
 
-def are_per_token(config: Config) -> bool:
-    return config.critic.enabled or config.algorithm.whiten or kl_in_reward(config)
+def per_token(settings: StepSettings, batches: Sequence[Batch[Array]]) -> list[TokenAdvantages]:
+    """Advantages with a critic, a KL in the reward or whitening, for all mini-batches of a step.
+
+    They are taken together because whitening spans them all.
+    """
+    estimates, returns = zip(*(_estimate(settings, batch) for batch in batches), strict=True)
+    advantages = jnp.stack(estimates)
+    if settings.algorithm.whiten:
+        advantages = losses.whiten(advantages, jnp.stack([_loss_tokens(batch) for batch in batches]))
+    if settings.algorithm.positive_only:
+        advantages = losses.positive_part(advantages)
+    return list(zip(advantages, returns, strict=True))
 
 
-def of_groups(config: Config, rewards: ArrayLike) -> jax.Array:
-    """`rewards` is [groups, samples]."""
-    name = config.algorithm.advantage
-    if name == "none" or name == "gae":
-        return jnp.zeros_like(rewards)
-    return losses.group_advantages(rewards, name, std=config.algorithm.std)
+def rejected_tokens(settings: StepSettings, batch: Batch[Array]) -> Int[Array, " trajectories"]:
+    """Counts the tokens of each trajectory that the importance mask drops."""
+    micro = batch.micro
+    assert micro.old_logprobs is not None
+    log_ratio = micro.old_logprobs - micro.sampler_logprobs
+    count = sequence_count(settings, batch)
+    _, outside = importance(settings.importance, log_ratio, micro.loss_mask, micro.sequence, count)
+    return jnp.zeros_like(batch.lengths).at[micro.trajectory].add(outside & _loss_tokens(batch))
 
 
-def per_token(config: Config, batches: Sequence[Batch]) -> list[tuple[jax.Array, jax.Array | None]]:
-    """Each mini-batch's advantages and the critic's targets. Whitening spans them all."""
-    advantages, returns = zip(*(_estimate(config, batch) for batch in batches), strict=True)
-    stacked = jnp.stack(advantages)
-    if config.algorithm.whiten:
-        stacked = losses.whiten(stacked, jnp.stack([_in_use(batch) for batch in batches]))
-    return list(zip(losses.positive_part(stacked) if config.algorithm.positive_only else stacked, returns, strict=True))
+def _loss_tokens(batch: Batch[Array]) -> Bool[Array, "micro_batches tokens"]:
+    """The loss mask, without the micro-batches that are not in use."""
+    in_use = jnp.arange(len(batch.micro.targets)) < batch.count
+    return batch.micro.loss_mask & in_use[:, None]
 
 
-def rejected_tokens(config: Config, batch: Batch) -> jax.Array:
-    """How many of each trajectory's tokens the importance mask drops."""
-    _, outside, _ = importance(config, batch.micro, batch.micro.old_logprobs, sequence_count(config, batch))
-    return jnp.zeros_like(batch.lengths).at[batch.micro.trajectory].add(outside & _in_use(batch))
+def _estimate(settings: StepSettings, batch: Batch[Array]) -> TokenAdvantages:
+    micro = batch.micro
+    mask = _loss_tokens(batch)
+    kl_penalty = jnp.zeros(mask.shape)
+    if settings.kl_in_reward:
+        assert micro.old_logprobs is not None
+        kl_penalty = jnp.where(mask, batch.kl_coef * sampled_kl(settings.kl, micro.old_logprobs, micro), 0)
+    if settings.critic.enabled:
+        return _gae(settings, batch, mask, kl_penalty)
+    rewards = batch.rewards.at[micro.trajectory].add(-kl_penalty).reshape(-1, settings.samples_per_prompt)
+    return per_trajectory(settings.algorithm, rewards).reshape(-1)[micro.trajectory], None
 
 
-def _in_use(batch: Batch) -> jax.Array:
-    return batch.micro.loss_mask & (jnp.arange(len(batch.micro.targets)) < batch.count)[:, None]
+def _gae(
+    settings: StepSettings,
+    batch: Batch[Array],
+    mask: Bool[Array, "micro_batches tokens"],
+    kl_penalty: Float[Array, "micro_batches tokens"],
+) -> TokenAdvantages:
+    """Unpacks the tokens to [trajectories, time], runs GAE, and packs the results again.
 
-
-def _estimate(config: Config, batch: Batch) -> tuple[jax.Array, jax.Array | None]:
-    micro, mask, algorithm = batch.micro, _in_use(batch), config.algorithm
-    penalty = jnp.zeros(mask.shape)
-    if kl_in_reward(config):
-        penalty = jnp.where(mask, batch.kl_coef * sampled_kl(config, micro, micro.old_logprobs), 0)
-    if not config.critic.enabled:
-        rewards = batch.rewards.at[micro.trajectory].add(-penalty).reshape(-1, config.rollout.samples_per_prompt)
-        return of_groups(config, rewards).reshape(-1)[micro.trajectory], None
-
-    # Time runs over a trajectory's loss tokens, through its chunks and past its tools' output.
-    places, count = (micro.trajectory, micro.offset), len(batch.lengths)
-    empty = jnp.zeros((count, limits(config, 0).budget))
-    ends = (jnp.arange(count), jnp.maximum(batch.lengths - 1, 0))
-    rewards = empty.at[places].add(-penalty).at[ends].add(batch.rewards)
-    values = empty.at[places].add(jnp.where(mask, micro.old_values, 0))
-    advantages, returns = losses.gae(rewards, values, gamma=algorithm.gamma, lam=algorithm.gae_lambda)
-    return advantages[places], returns[places]
+    Time runs over a trajectory's loss tokens, through all its sequences and past its tools' output.
+    """
+    micro = batch.micro
+    assert micro.old_values is not None
+    trajectories = len(batch.lengths)
+    unpacked = (micro.trajectory, micro.offset)
+    zeros = jnp.zeros((trajectories, settings.token_budget))
+    last_tokens = (jnp.arange(trajectories), jnp.maximum(batch.lengths - 1, 0))
+    rewards = zeros.at[unpacked].add(-kl_penalty).at[last_tokens].add(batch.rewards)
+    values = zeros.at[unpacked].add(jnp.where(mask, micro.old_values, 0))
+    advantages, returns = losses.gae(rewards, values, gamma=settings.algorithm.gamma, lam=settings.algorithm.gae_lambda)
+    return advantages[unpacked], returns[unpacked]

@@ -1,100 +1,95 @@
 """From scored groups to the mini-batches of a step."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+from jaxtyping import Float, Int
 
 from jaxrl import losses
 from jaxrl.config import Config
-from jaxrl.learner.advantages import of_groups
+from jaxrl.learner.advantages import per_trajectory
 from jaxrl.learner.optimizer import learning_rate
 from jaxrl.learner.packing import Batch, PackingSpec, footprint, pack
+from jaxrl.learner.regrouping import regroup
 from jaxrl.rollout.limits import limits
 from jaxrl.rollout.types import Group, Trajectory
 
 
 def make_batches(
     groups: Sequence[Group], step: int, config: Config, spec: PackingSpec, kl_coef: float = 0.0
-) -> tuple[list[Batch], float | None]:
-    """Returns at least one batch, even an empty one, and the mean overlong penalty."""
-    algorithm, rollout = config.algorithm, config.rollout
-    # A short batch is padded, so that these few operations keep their shapes and compile once.
-    rewards, lengths, budgets = np.zeros((3, rollout.prompts_per_step, rollout.samples_per_prompt), np.float32)
+) -> tuple[list[Batch[np.ndarray]], float | None]:
+    """Computes the advantages of `groups`, and packs them into the mini-batches of `step`.
+
+    Returns at least one mini-batch, even an empty one, and the mean overlong penalty, which is None with no groups.
+    """
+    algorithm = config.algorithm
+    rewards, penalties = _shaped_rewards(groups, config)
+    estimates = per_trajectory(algorithm, rewards)
+    advantages = np.asarray(losses.positive_part(estimates) if algorithm.positive_only else estimates)
+
+    by_group = [[attempt.trajectory for attempt in group.attempts] for group in groups]
+    if config.importance.mask_old_tokens:
+        by_group = [[_mask_old_tokens(trajectory) for trajectory in group] for group in by_group]
+
+    def packing_arguments(
+        members: Int[np.ndarray, " groups"],
+    ) -> tuple[list[Trajectory], np.ndarray, PackingSpec, list[bool]]:
+        trajectories = [trajectory for i in members for trajectory in by_group[i]]
+        trained = [not (algorithm.mask_truncated and trajectory.truncated) for trajectory in trajectories]
+        return trajectories, advantages[members].ravel(), spec, trained
+
+    mini_batches = np.array_split(np.arange(len(groups)), max(1, min(algorithm.mini_batches, len(groups))))
+    if spec.regroup and len(mini_batches) > 1:
+        mini_batches = regroup(mini_batches, lambda members: footprint(*packing_arguments(members)), spec.rows)
+
+    batches = []
+    for members in mini_batches:
+        batch = pack(*packing_arguments(members))
+        batch.rewards[: rewards[members].size] = rewards[members].ravel()
+        batches.append(_with_schedule(batch, config, step)._replace(kl_coef=np.float32(kl_coef)))
+    mean_penalty = float(penalties[: len(groups)].mean()) if groups else None
+    return batches, mean_penalty
+
+
+def _shaped_rewards(
+    groups: Sequence[Group], config: Config
+) -> tuple[Float[np.ndarray, "groups samples"], Float[np.ndarray, "groups samples"]]:
+    """The rewards less their overlong penalties, and those penalties.
+
+    A step with too few groups is padded, so that the few JAX operations on these keep their shapes and compile once.
+    """
+    shape = (config.rollout.prompts_per_step, config.rollout.samples_per_prompt)
+    rewards = np.zeros(shape, np.float32)
+    lengths = np.zeros(shape, np.float32)
+    budgets = np.zeros(shape, np.float32)
     for i, group in enumerate(groups):
         rewards[i] = [score.reward for score in group.scores]
         lengths[i] = [attempt.trajectory.length for attempt in group.attempts]
         budgets[i] = limits(config, len(group.problem.tokens)).budget
-    excess = losses.overlong_penalty(lengths, max_length=budgets, buffer=algorithm.overlong_buffer)
-    penalties = algorithm.overlong_penalty * np.asarray(excess)
+    excess = losses.overlong_penalty(lengths, max_length=budgets, buffer=config.algorithm.overlong_buffer)
+    penalties = config.algorithm.overlong_penalty * np.asarray(excess)
     rewards -= penalties
-    estimate = of_groups(config, rewards)
-    advantages = np.asarray(losses.positive_part(estimate) if algorithm.positive_only else estimate)
-
-    attempts = [[attempt.trajectory for attempt in group.attempts] for group in groups]
-    if config.importance.mask_old_tokens:
-        attempts = [list(map(_newest_only, group)) for group in attempts]
-
-    def contents(members: np.ndarray) -> tuple[list[Trajectory], np.ndarray, PackingSpec, list[bool]]:
-        trajectories = [trajectory for i in members for trajectory in attempts[i]]
-        trained = [not (algorithm.mask_truncated and trajectory.truncated) for trajectory in trajectories]
-        return trajectories, advantages[members].ravel(), spec, trained
-
-    parts = np.array_split(np.arange(len(groups)), max(1, min(algorithm.mini_batches, len(groups))))
-    if spec.regroup and len(parts) > 1:
-        parts = _regrouped(parts, lambda members: footprint(*contents(members)), spec.rows)
-    batches = []
-    for members in parts:
-        batch = pack(*contents(members))
-        batch.rewards[: rewards[members].size] = rewards[members].ravel()
-        batches.append(batch._replace(kl_coef=np.float32(kl_coef), **_schedule(config, step)))
-    return batches, float(penalties[: len(groups)].mean()) if groups else None
+    return rewards, penalties
 
 
-def _regrouped(drawn: list[np.ndarray], needs: Callable[[np.ndarray], tuple[int, int]], rows: int) -> list[np.ndarray]:
-    """Each mini-batch swaps a few groups with later ones, to end just short of a whole number of micro-batches.
-
-    That number is the nearest, up or down, so that long responses drift neither to the early updates nor to the late.
-    `needs` gives the tokens and the rows of some groups, and a micro-batch has `rows`.
-    """
-    order = np.concatenate(drawn)
-    sizes = np.array([needs(group)[0] for group in order[:, None]])
-    ends = np.cumsum([len(members) for members in drawn])[:-1]
-    for start, end in zip([0, *ends], ends, strict=False):
-        tokens, used = needs(order[start:end])
-        wanted = max(1, round(used / rows)) * rows
-        for spare in (0, 1, 2, 4, 8) if used % rows else ():
-            trial = order.copy()
-            _swap_towards((wanted - spare - 0.5) * tokens / used, trial[start:end], trial[end:], sizes, tokens / used)
-            if needs(trial[start:end])[1] <= wanted:
-                order = trial
-                break
-    return min(drawn, np.split(order, ends), key=lambda parts: sum(-(-needs(part)[1] // rows) for part in parts))
+def _with_schedule(batch: Batch[np.ndarray], config: Config, step: int) -> Batch[np.ndarray]:
+    """Sets the learning rates. The policy trains, and its schedule starts, when the critic's warm-up ends."""
+    warmup = config.critic.warmup_steps if config.critic.enabled else 0
+    train_policy = step > warmup
+    rate = learning_rate(config.optimizer, step - warmup, config.steps - warmup) if train_policy else 0
+    return batch._replace(
+        learning_rate=np.float32(rate),
+        critic_rate=np.float32(learning_rate(config.critic.optimizer, step, config.steps)),
+        train_policy=np.bool_(train_policy),
+    )
 
 
-def _swap_towards(target: float, own: np.ndarray, others: np.ndarray, sizes: np.ndarray, row: float) -> None:
-    """Swaps in place, until the sizes of `own` add up to within half a `row` of `target` or can get no nearer."""
-    while abs(gap := target - sizes[own].sum()) > row / 2:
-        gaps = np.abs(gap + sizes[own][:, None] - sizes[others])
-        if gaps.min() > abs(gap) - 1:
-            return
-        i, j = np.unravel_index(gaps.argmin(), gaps.shape)
-        own[i], others[j] = others[j], own[i]
-
-
-def _schedule(config: Config, step: int) -> dict[str, Any]:
-    """The policy's schedule starts when the critic's warm-up ends."""
-    waits = config.critic.warmup_steps if config.critic.enabled else 0
-    rate = learning_rate(config.optimizer, step - waits, config.steps - waits) if step > waits else 0
-    return {
-        "learning_rate": np.float32(rate),
-        "critic_rate": np.float32(learning_rate(config.critic.optimizer, step, config.steps)),
-        "train_policy": np.bool_(step > waits),
-    }
-
-
-def _newest_only(trajectory: Trajectory) -> Trajectory:
-    newest = trajectory.versions[1]
-    masked = (dataclasses.replace(s, loss_mask=s.loss_mask & (s.versions == newest)) for s in trajectory.sequences)
-    return Trajectory(tuple(masked))
+def _mask_old_tokens(trajectory: Trajectory) -> Trajectory:
+    """Leaves in the loss only the tokens that the trajectory's newest weights sampled."""
+    _, newest = trajectory.versions
+    sequences = (
+        dataclasses.replace(sequence, loss_mask=sequence.loss_mask & (sequence.versions == newest))
+        for sequence in trajectory.sequences
+    )
+    return Trajectory(tuple(sequences))

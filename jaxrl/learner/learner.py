@@ -1,161 +1,140 @@
 """Holds the training state on the devices, and runs a step's updates."""
 
 from functools import partial
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
+from jaxtyping import Array, PyTree
 
 from jaxrl.config import Config
 from jaxrl.learner import advantages
-from jaxrl.learner.companions import Companions
-from jaxrl.learner.objective import Metrics, masks_tokens
+from jaxrl.learner.auxiliary import AuxiliaryModels, AuxiliaryParams
+from jaxrl.learner.loss import Metrics
 from jaxrl.learner.optimizer import TrainState
 from jaxrl.learner.packing import Batch
-from jaxrl.learner.step import Others, batch_logprobs, batch_values, train_step
-from jaxrl.models import weights
+from jaxrl.learner.settings import StepSettings
+from jaxrl.learner.step import batch_logprobs, batch_values, jit_train_step
 from jaxrl.models.transformer import Params, Transformer
-from jaxrl.rollout.limits import limits
-
-
-def describe_state(model: Transformer, config: Config) -> TrainState:
-    def own(model: Transformer) -> TrainState:
-        trained = [name for name in model.weights if model.is_trained(name)]
-        moments = weights.describe(model, trained, host=config.memory.offload_optimizer)
-        count = jax.ShapeDtypeStruct((), jnp.int32, sharding=model.layout.sharding())
-        return TrainState(weights.describe(model, trained), optax.ScaleByAdamState(count, moments, moments))
-
-    critic = Companions.of(model, config).critic
-    return own(model)._replace(critic=critic and own(critic))
-
-
-def describe_frozen(model: Transformer, config: Config, *, reference: bool = False) -> Params:
-    """The untrained weights, or the reference model's own: with LoRA it has none, being the base with no adapters."""
-    names = [name for name, w in model.weights.items() if not w.adapter and model.is_trained(name) == reference]
-    host, precise = config.memory.offload_frozen, [name for name in names if model.weights[name].precise]
-    return weights.describe(model, names, model.layout.dtype, host=host) | weights.describe(model, precise, host=host)
-
-
-def describe_others(model: Transformer, config: Config) -> dict[str, Params]:
-    (critic, reference, teacher), others = Companions.of(model, config), {}
-    if critic:
-        others["critic"] = describe_frozen(critic, config)
-    if reference:
-        others["reference"] = describe_frozen(model, config, reference=True)
-    if teacher:
-        others["teacher"] = describe_frozen(teacher, config) | describe_frozen(teacher, config, reference=True)
-    return others
-
-
-def jit_train_step(model: Transformer, config: Config) -> Any:
-    """The state comes out as it went in, so that there is one compile and its buffers are reused."""
-    shardings = jax.tree.map(lambda like: like.sharding, describe_state(model, config))
-    return jax.jit(
-        partial(train_step, model, config), donate_argnums=0, out_shardings=(shardings, model.layout.sharding())
-    )
-
-
-def counts_rejections_first(config: Config) -> bool:
-    """A trajectory's weight depends on how many of its tokens are kept, and its sequences may lie far apart."""
-    return masks_tokens(config) and config.algorithm.reduction == "trajectory_mean" and limits(config, 0).sequences > 1
-
-
-def prepared_fields(config: Config) -> list[str]:
-    """The optional fields of a micro-batch that are filled in before the train step."""
-    algorithm = config.algorithm
-    present = {
-        "old_logprobs": algorithm.mini_batches * algorithm.epochs > 1 or _needs_old_first(config),
-        "reference_logprobs": config.kl.coef and config.kl.estimator != "exact",
-        "teacher_logprobs": config.distill.teacher and config.distill.estimator != "exact",
-        "old_values": config.critic.enabled,
-        "returns": config.critic.enabled,
-        "advantages": advantages.are_per_token(config),
-    }
-    return [name for name, wanted in present.items() if wanted]
-
-
-def _needs_old_first(config: Config) -> bool:
-    return advantages.kl_in_reward(config) or counts_rejections_first(config)
 
 
 class Learner:
+    """Trains the policy, and the critic if there is one. For each step, `stage` every mini-batch and then `update`.
+
+    Every mini-batch is padded to `capacity` micro-batches, so that each program compiles once.
+    """
+
     def __init__(
-        self, model: Transformer, config: Config, capacity: int, state: TrainState, frozen: Params, others: Others
+        self,
+        model: Transformer,
+        config: Config,
+        capacity: int,
+        state: TrainState,
+        frozen: Params,
+        auxiliary_params: AuxiliaryParams,
     ) -> None:
-        self.model, self.config, self.capacity = model, config, capacity
-        self.state, self.frozen, self.others = state, frozen, others
-        self._staged: list[Batch] = []
-        self._homes: Any = None  # the shardings to go back to, while parked
-        self._step = jit_train_step(model, config)
-        critic, reference, teacher = Companions.of(model, config)
-        per_token = partial(jax.jit, out_shardings=model.layout.sharding(None, "tokens"))
-        self._logprobs = per_token(partial(batch_logprobs, model, config))
-        self._reference_logprobs: Any = reference and per_token(partial(batch_logprobs, reference, config))
-        self._teacher_logprobs: Any = teacher and per_token(partial(batch_logprobs, teacher, config, role="teacher"))
-        self._values: Any = critic and per_token(partial(batch_values, critic))
-        self._advantages = per_token(partial(advantages.per_token, config))
-        self._rejected = jax.jit(partial(advantages.rejected_tokens, config), out_shardings=model.layout.sharding())
+        self.model = model
+        self.capacity = capacity
+        self.state = state
+        self.frozen = frozen
+        self.auxiliary_params = auxiliary_params
+        self._staged: list[Batch[Array]] = []
+        self._device_shardings: PyTree[jax.sharding.Sharding] | None = None  # to go back to, while offloaded
+
+        settings = StepSettings.of(config)
+        auxiliary = AuxiliaryModels.of(model, config)
+        self._settings = settings
+        self._step = jit_train_step(model, auxiliary, settings)
+        jit_per_token = partial(jax.jit, out_shardings=model.layout.sharding(None, "tokens"))
+        self._policy_logprobs = jit_per_token(partial(batch_logprobs, model, settings.temperature))
+        if auxiliary.reference:
+            # The reference replays the policy's routes, so that the KL starts at 0.
+            self._reference_logprobs = jit_per_token(partial(batch_logprobs, auxiliary.reference, settings.temperature))
+        if auxiliary.teacher:
+            # A teacher has experts of its own.
+            self._teacher_logprobs = jit_per_token(
+                partial(batch_logprobs, auxiliary.teacher, settings.temperature, replay_routes=False)
+            )
+        if auxiliary.critic:
+            self._values = jit_per_token(partial(batch_values, auxiliary.critic))
+        self._advantages = jit_per_token(partial(advantages.per_token, settings))
+        self._rejected = jax.jit(partial(advantages.rejected_tokens, settings), out_shardings=model.layout.sharding())
 
     @property
     def policy(self) -> Params:
+        """All the policy's weights, trained and frozen."""
         return self.state.params | self.frozen
 
-    def park(self) -> None:
+    def offload(self) -> None:
         """Moves everything to host memory until the next `stage`, leaving the devices to colocated servers."""
-        if self._homes is None:
-            self._homes = jax.tree.map(lambda x: x.sharding, (self.state, self.frozen, self.others))
-            self._move(jax.tree.map(lambda home: home.with_memory_kind("pinned_host"), self._homes))
+        if self._device_shardings is None:
+            shardings = jax.tree.map(lambda array: array.sharding, (self.state, self.frozen, self.auxiliary_params))
+            self._device_shardings = shardings
+            self._move(jax.tree.map(lambda sharding: sharding.with_memory_kind("pinned_host"), shardings))
 
-    def _move(self, shardings: Any) -> None:
-        moved = jax.device_put((self.state, self.frozen, self.others), shardings)
-        self.state, self.frozen, self.others = jax.block_until_ready(moved)
-
-    def stage(self, batch: Batch) -> None:
-        """Puts a mini-batch on the devices, with what the update needs from the models as they are now."""
-        config, layout, wanted = self.config, self.model.layout, prepared_fields(self.config)
-
-        def at_capacity(x: np.ndarray) -> jax.Array:
-            full = np.zeros((self.capacity, *x.shape[1:]), x.dtype)
-            full[: len(x)] = x
-            return layout.put(full, None, "tokens")
-
-        if self._homes is not None:
-            self._move(self._homes)
-            self._homes = None
-        trains = batch.train_policy
-        batch = Batch(jax.tree.map(at_capacity, batch.micro), *jax.tree.map(layout.put, batch[1:]))
-        # The first update's own forward pass gives its old log-probabilities; this stand-in only keeps the shapes.
-        found = {"old_logprobs": batch.micro.sampler_logprobs} if "old_logprobs" in wanted else {}
-        if _needs_old_first(config) or (trains and (config.algorithm.epochs > 1 or self._staged)):
-            found["old_logprobs"] = self._logprobs(self.policy, batch)
-        if "reference_logprobs" in wanted:
-            found["reference_logprobs"] = self._reference_logprobs(self.others["reference"] | self.frozen, batch)
-        if "teacher_logprobs" in wanted:
-            found["teacher_logprobs"] = self._teacher_logprobs(self.others["teacher"], batch)
-        if "old_values" in wanted:
-            found["old_values"] = self._values(self.state.critic.params | self.others["critic"], batch)
-        batch = batch._replace(micro=batch.micro._replace(**found))
-        if counts_rejections_first(config):
-            batch = batch._replace(rejected=self._rejected(batch))
-        self._staged.append(jax.block_until_ready(batch))
+    def stage(self, batch: Batch[np.ndarray]) -> None:
+        """Puts a mini-batch on the devices, with what its update needs from the models as they are now."""
+        if self._device_shardings is not None:
+            self._move(self._device_shardings)
+            self._device_shardings = None
+        is_used_after_an_update = self._settings.algorithm.epochs > 1 or bool(self._staged)
+        off_policy = bool(batch.train_policy) and is_used_after_an_update
+        staged = self._with_model_outputs(self._to_devices(batch), off_policy=off_policy)
+        if self._settings.counts_rejections_first:
+            staged = staged._replace(rejected=self._rejected(staged))
+        self._staged.append(jax.block_until_ready(staged))
 
     def update(self) -> list[Metrics]:
-        """Makes one update for each staged mini-batch in each epoch, and returns their metrics."""
-        batches, self._staged, put = self._staged, [], self.model.layout.put
-        if advantages.are_per_token(self.config):
-            # A short step is made up with unused copies, so that this compiles once.
-            unused = [batches[0]._replace(count=put(np.zeros((), np.int32)))] * (
-                self.config.algorithm.mini_batches - len(batches)
-            )
-            batches = [
-                batch._replace(micro=batch.micro._replace(advantages=estimate, returns=returns))
-                for batch, (estimate, returns) in zip(batches, self._advantages(batches + unused), strict=False)
-            ]
-        metrics: list[Metrics] = []
-        for batch in batches * self.config.algorithm.epochs:
-            batch = batch._replace(on_policy=put(np.asarray(not metrics)))
-            self.state, new = self._step(self.state, self.frozen, batch, self.others)
-            metrics.append(new)
+        """Makes one update for each staged mini-batch in each epoch, and returns their metrics on the host."""
+        batches = self._staged
+        self._staged = []
+        if self._settings.per_token_advantages:
+            batches = self._with_token_advantages(batches)
+        metrics = []
+        for number, batch in enumerate(batches * self._settings.algorithm.epochs):
+            batch = batch._replace(on_policy=self.model.layout.put(np.asarray(number == 0)))
+            self.state, update_metrics = self._step(self.state, self.frozen, batch, self.auxiliary_params)
+            metrics.append(update_metrics)
         return jax.device_get(metrics)
+
+    def _move(self, shardings: PyTree[jax.sharding.Sharding]) -> None:
+        moved = jax.device_put((self.state, self.frozen, self.auxiliary_params), shardings)
+        self.state, self.frozen, self.auxiliary_params = jax.block_until_ready(moved)
+
+    def _to_devices(self, batch: Batch[np.ndarray]) -> Batch[Array]:
+        layout = self.model.layout
+
+        def put_at_capacity(array: np.ndarray) -> Array:
+            padded = np.zeros((self.capacity, *array.shape[1:]), array.dtype)
+            padded[: len(array)] = array
+            return layout.put(padded, None, "tokens")
+
+        micro, *replicated = batch
+        return Batch(jax.tree.map(put_at_capacity, micro), *jax.tree.map(layout.put, replicated))
+
+    def _with_model_outputs(self, batch: Batch[Array], *, off_policy: bool) -> Batch[Array]:
+        """Runs the forward-only passes. `off_policy` says that the policy will have moved before it meets `batch`."""
+        wanted = self._settings.prepared_fields
+        outputs = {}
+        if off_policy or self._settings.needs_old_logprobs_first:
+            outputs["old_logprobs"] = self._policy_logprobs(self.policy, batch)
+        elif "old_logprobs" in wanted:
+            # The first update's own forward pass gives its old log-probabilities. This only keeps the shapes the same.
+            outputs["old_logprobs"] = batch.micro.sampler_logprobs
+        if "reference_logprobs" in wanted:
+            reference_params = self.auxiliary_params["reference"] | self.frozen
+            outputs["reference_logprobs"] = self._reference_logprobs(reference_params, batch)
+        if "teacher_logprobs" in wanted:
+            outputs["teacher_logprobs"] = self._teacher_logprobs(self.auxiliary_params["teacher"], batch)
+        if "old_values" in wanted:
+            assert self.state.critic is not None
+            outputs["old_values"] = self._values(self.state.critic.params | self.auxiliary_params["critic"], batch)
+        return batch._replace(micro=batch.micro._replace(**outputs))
+
+    def _with_token_advantages(self, batches: list[Batch[Array]]) -> list[Batch[Array]]:
+        # A step with too few mini-batches is made up with empty ones, so that this compiles once.
+        empty = batches[0]._replace(count=self.model.layout.put(np.zeros((), np.int32)))
+        padding = [empty] * (self._settings.algorithm.mini_batches - len(batches))
+        return [
+            batch._replace(micro=batch.micro._replace(advantages=estimates, returns=returns))
+            for batch, (estimates, returns) in zip(batches, self._advantages(batches + padding), strict=False)
+        ]

@@ -1,77 +1,101 @@
-"""AdamW with clipping, and its schedule."""
+"""AdamW with gradient clipping, and its learning-rate schedule."""
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxrl.config import OptimizerConfig
 from jaxrl.models.transformer import Params
 
-_Entry = tuple[Any, ...]  # a weight and its two moments
-
 
 class TrainState(NamedTuple):
+    """Everything that an update changes."""
+
     params: Params  # the trained weights, in float32
     adam: optax.ScaleByAdamState
-    critic: Any = None  # its own TrainState
+    critic: "TrainState | None" = None
+
+
+class _WeightState(NamedTuple):
+    """One weight and Adam's two moments for it."""
+
+    weight: Float[Array, "*shape"]
+    mu: Float[Array, "*shape"]
+    nu: Float[Array, "*shape"]
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
-    """The rate of `step`, counted from 1. It is data to the train step, so changing it compiles nothing."""
+    """The rate of `step`, counted from 1. It is an input of the train step, so changing it compiles nothing."""
     if step <= config.warmup_steps:
         return config.learning_rate * step / config.warmup_steps
-    done = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
-    left = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
-    return config.learning_rate * (config.final_fraction + (1 - config.final_fraction) * left)
+    progress = (step - 1 - config.warmup_steps) / (steps - config.warmup_steps)
+    decay = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[config.schedule]
+    return config.learning_rate * (config.final_fraction + (1 - config.final_fraction) * decay)
 
 
 def apply_gradients(
     state: TrainState,
     grads: Params,
-    rate: jax.Array,
+    rate: Float[ArrayLike, ""],
     config: OptimizerConfig,
-    enabled: Any = True,
+    enabled: Bool[ArrayLike, ""] = True,
     *,
     decayed: Callable[[str], bool] = lambda _: True,
-) -> tuple[TrainState, jax.Array]:
-    """Returns the new state and the norm before clipping. A gradient that is not finite changes nothing."""
+) -> tuple[TrainState, Float[Array, ""]]:
+    """Makes one AdamW update. Returns the new state, and the gradient's norm before clipping.
+
+    Nothing changes if the gradient is not finite, or if not `enabled`. `decayed` says which weights decay, by name.
+    """
     norm = optax.tree.norm(grads)
-    finite, count = jnp.isfinite(norm) & enabled, state.adam.count
+    applies = jnp.isfinite(norm) & enabled
     scale = 1 if config.clip_norm is None else config.clip_norm / jnp.maximum(norm, config.clip_norm)
 
-    def adamw(decay: float, grad: jax.Array, old: _Entry) -> _Entry:
+    def adamw(decay: float, grad: Float[Array, "..."], old: _WeightState) -> _WeightState:
         adam = optax.scale_by_adam(config.b1, config.b2, config.eps)
-        update, moments = adam.update(scale * grad, optax.ScaleByAdamState(count, old[1], old[2]))
-        return optax.tree.where(finite, (old[0] - rate * (update + decay * old[0]), *moments[1:]), old)
+        direction, moments = adam.update(scale * grad, optax.ScaleByAdamState(state.adam.count, old.mu, old.nu))
+        new = _WeightState(old.weight - rate * (direction + decay * old.weight), moments.mu, moments.nu)
+        return optax.tree.where(applies, new, old)
 
-    new = {}
+    params, mu, nu = {}, {}, {}
     for name, weight in state.params.items():
         update = partial(adamw, config.weight_decay if decayed(name) else 0.0)
-        entry = (weight, state.adam.mu[name], state.adam.nu[name])
-        on_host = jax.typeof(entry[1]).memory_space == jax.memory.Space.Host
-        new[name] = _update_from_host(update, grads[name], entry) if on_host else update(grads[name], entry)
-    params, mu, nu = ({name: entry[i] for name, entry in new.items()} for i in range(3))
-    return state._replace(params=params, adam=optax.ScaleByAdamState(count + finite, mu, nu)), norm
+        old = _WeightState(weight, state.adam.mu[name], state.adam.nu[name])
+        if jax.typeof(old.mu).memory_space == jax.memory.Space.Host:
+            params[name], mu[name], nu[name] = _update_from_host(update, grads[name], old)
+        else:
+            params[name], mu[name], nu[name] = update(grads[name], old)
+    count = jnp.where(applies, state.adam.count + 1, state.adam.count)
+    return state._replace(params=params, adam=optax.ScaleByAdamState(count, mu, nu)), norm
 
 
-def _update_from_host(update: Callable[[jax.Array, _Entry], _Entry], grad: jax.Array, entry: _Entry) -> _Entry:
-    """Brings a stack's moments over one layer at a time. All at once, they would raise the peak, not lower it."""
+def _update_from_host(
+    update: Callable[[Array, _WeightState], _WeightState], grad: Float[Array, "..."], state: _WeightState
+) -> _WeightState:
+    """Updates a weight whose moments are in host memory.
+
+    Those of a stack of layers come to the device one layer at a time. All at once, they would raise the peak of
+    memory instead of lowering it.
+    """
     device = jax.memory.Space.Device
     if grad.ndim < 3:
-        return update(grad, jax.device_put(entry, device))
+        return update(grad, jax.device_put(state, device))
 
-    def one_layer(i: jax.Array, entry: _Entry) -> _Entry:
-        layer = [lax.dynamic_slice_in_dim(x, i, 1, allow_negative_indices=False) for x in (grad, *entry)]
-        new = update(layer[0], jax.device_put(tuple(layer[1:]), device))
-        new = tuple(jax.device_put(x, jax.typeof(old).memory_space) for x, old in zip(new, entry, strict=True))
-        return jax.tree.map(
-            lambda old, x: lax.dynamic_update_slice_in_dim(old, x, i, 0, allow_negative_indices=False), entry, new
-        )
+    def update_layer(layer: Int[Array, ""], stacks: _WeightState) -> _WeightState:
+        def read(stack: Array) -> Array:
+            return lax.dynamic_slice_in_dim(stack, layer, 1, allow_negative_indices=False)
 
-    return lax.fori_loop(0, len(grad), one_layer, entry)
+        def write(stack: Array, new: Array) -> Array:
+            new = jax.device_put(new, jax.typeof(stack).memory_space)
+            return lax.dynamic_update_slice_in_dim(stack, new, layer, 0, allow_negative_indices=False)
+
+        updated = update(read(grad), jax.device_put(jax.tree.map(read, stacks), device))
+        return jax.tree.map(write, stacks, updated)
+
+    return lax.fori_loop(0, len(grad), update_layer, state)

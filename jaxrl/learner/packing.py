@@ -3,59 +3,69 @@
 A response starts with its prompt's last token, so that every target lies in the response's own span.
 """
 
-from bisect import bisect_left, insort
-from collections.abc import Iterator
-from collections.abc import Sequence as Many
+import math
+from collections import abc
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
+import jax
 import numpy as np
+from jaxtyping import Bool, Float, Int, Real
 
+from jaxrl.learner.best_fit import Item, PromptGroup, Row, candidate_packings, packed_length
 from jaxrl.models.moe import route_type
 from jaxrl.models.transformer import Rows
 from jaxrl.parallel.sharding import round_up
 from jaxrl.rollout.types import Trajectory
 from jaxrl.samplers.types import Sequence
 
-
-class MicroBatch(NamedTuple):
-    """One entry for each token."""
-
-    rows: Rows
-    targets: Any
-    loss_mask: Any
-    real: Any  # not padding
-    trajectory: Any
-    sequence: Any
-    offset: Any  # among its trajectory's loss tokens
-    sampler_logprobs: Any
-    temperatures: Any = None  # that each target was sampled at; 0 stands for the run's
-    old_logprobs: Any = None
-    reference_logprobs: Any = None
-    teacher_logprobs: Any = None
-    old_values: Any = None
-    advantages: Any = None  # in place of the batch's
-    returns: Any = None
+# A batch is made of NumPy arrays on the host, and of JAX arrays once it is on the devices.
+ArrayT = TypeVar("ArrayT", np.ndarray, jax.Array)
 
 
-class Batch(NamedTuple):
-    """The input of one optimiser update."""
+class MicroBatch(NamedTuple, Generic[ArrayT]):
+    """The packed rows of one forward pass, end to end. Inside a `Batch`, they are stacked on a first axis."""
 
-    micro: MicroBatch  # stacked on a first axis
-    count: Any  # micro-batches in use
-    advantages: Any  # of each trajectory
-    lengths: Any  # loss tokens of each trajectory, packed or skipped
-    rewards: Any
-    rejected: Any = None  # of each trajectory's loss tokens, where the importance mask has to be known beforehand
-    learning_rate: Any = np.float32(0)
-    critic_rate: Any = np.float32(0)
-    kl_coef: Any = np.float32(0)
-    train_policy: Any = np.True_
-    on_policy: Any = np.True_  # the weights have not moved, so the old log-probabilities are the current ones
+    rows: Rows  # the model's input
+    targets: Int[ArrayT, "*stack tokens"]
+    loss_mask: Bool[ArrayT, "*stack tokens"]
+    real: Bool[ArrayT, "*stack tokens"]  # not padding
+    trajectory: Int[ArrayT, "*stack tokens"]  # its number in the batch
+    sequence: Int[ArrayT, "*stack tokens"]  # its number in the batch
+    offset: Int[ArrayT, "*stack tokens"]  # among its trajectory's loss tokens
+    sampler_logprobs: Float[ArrayT, "*stack tokens"]
+    temperatures: Float[ArrayT, "*stack tokens"]  # that each target was sampled at; 0 stands for the run's
+    # The learner fills in the rest, where the algorithm needs them.
+    old_logprobs: Float[ArrayT, "*stack tokens"] | None = None
+    reference_logprobs: Float[ArrayT, "*stack tokens"] | None = None
+    teacher_logprobs: Float[ArrayT, "*stack tokens"] | None = None
+    old_values: Float[ArrayT, "*stack tokens"] | None = None
+    advantages: Float[ArrayT, "*stack tokens"] | None = None  # in place of the batch's
+    returns: Float[ArrayT, "*stack tokens"] | None = None
+
+
+class Batch(NamedTuple, Generic[ArrayT]):
+    """A mini-batch: the input of one optimiser update."""
+
+    micro: MicroBatch[ArrayT]
+    count: Int[ArrayT, ""] | np.integer  # type: ignore[assignment]  # micro-batches in use; hides `tuple.count`
+    advantages: Float[ArrayT, " trajectories"]
+    lengths: Int[ArrayT, " trajectories"]  # in loss tokens, whether they are packed or skip the model
+    rewards: Float[ArrayT, " trajectories"]
+    # The loss tokens that the importance mask drops, where that has to be known before the train step.
+    rejected: Int[ArrayT, " trajectories"] | None = None
+    learning_rate: Float[ArrayT, ""] | np.floating = np.float32(0)
+    critic_rate: Float[ArrayT, ""] | np.floating = np.float32(0)
+    kl_coef: Float[ArrayT, ""] | np.floating = np.float32(0)
+    train_policy: Bool[ArrayT, ""] | np.bool_ = np.True_  # false during the critic's warm-up
+    # The weights have not moved yet in this step, so the old log-probabilities are the current ones.
+    on_policy: Bool[ArrayT, ""] | np.bool_ = np.True_
 
 
 @dataclass(frozen=True)
 class PackingSpec:
+    """The fixed sizes and rules that all batches of a run are packed to."""
+
     row_length: int
     rows: int  # in a micro-batch
     order: np.ndarray | None  # which token of a row lies at each place; None if each lies at its own
@@ -71,45 +81,53 @@ class PackingSpec:
     @property
     def capacity(self) -> int:
         """Micro-batches enough for any batch: a row is added only when no row has room for a whole sequence."""
-        per_row = self.row_length // (self.longest_sequence - 1)
-        return -(-self.trajectories * self.sequences // (per_row * self.rows))
+        sequences_per_row = self.row_length // (self.longest_sequence - 1)
+        return math.ceil(self.trajectories * self.sequences / (sequences_per_row * self.rows))
 
 
-class _Member(NamedTuple):
-    sequence: Sequence
-    trajectory: int
-    number: int  # among the batch's sequences
-    offset: int  # loss tokens in its trajectory's earlier sequences
+def pack(
+    trajectories: abc.Sequence[Trajectory],
+    advantages: Real[np.ndarray, " trajectories"] | abc.Sequence[float],
+    spec: PackingSpec,
+    trained: abc.Sequence[bool] | None = None,
+) -> Batch[np.ndarray]:
+    """Packs `trajectories` into as few micro-batches as it can find. The batch's rewards are left at 0.
 
-
-# Sequences with the same prompt.
-_Family = list[_Member]
-_Row = list[_Family]
-
-
-def pack(trajectories: Many[Trajectory], advantages: Any, spec: PackingSpec, trained: Any = None) -> Batch:
-    """A trajectory that `trained` marks false leaves the loss and its divisor; one with no advantage, only the rows."""
+    A trajectory that `trained` marks false is left out of the loss and of its divisor. With `skip_zero_advantage`, one
+    whose advantage is 0 is left out of the rows, but still counts in the divisor.
+    """
     padded_advantages = np.zeros(spec.trajectories, np.float32)
     padded_advantages[: len(trajectories)] = advantages
-    families, lengths = _families(trajectories, padded_advantages, spec, trained)
-    rows = min(_packings(families, spec), key=lambda rows: round_up(len(rows), spec.rows))
-    count = -(-len(rows) // spec.rows)
+    groups, lengths = _group_by_prompt(trajectories, padded_advantages, spec, trained)
+    candidates = candidate_packings(groups, spec.row_length, spec.rows)
+    rows = min(candidates, key=lambda rows: round_up(len(rows), spec.rows))
+    count = math.ceil(len(rows) / spec.rows)
     # Even an empty batch gets a micro-batch of valid padding: a step with room for only one always runs it.
-    micro = _lay_out(rows + [[]] * (max(count, 1) * spec.rows - len(rows)), spec)
-    return Batch(micro, np.int32(count), padded_advantages, lengths, np.zeros_like(padded_advantages))
+    writer = _RowWriter(max(count, 1) * spec.rows, spec)
+    for number, row in enumerate(rows):
+        writer.write_row(number, row)
+    return Batch(writer.micro_batches(), np.int32(count), padded_advantages, lengths, np.zeros_like(padded_advantages))
 
 
-def footprint(trajectories: Many[Trajectory], advantages: Any, spec: PackingSpec, trained: Any) -> tuple[int, int]:
+def footprint(
+    trajectories: abc.Sequence[Trajectory],
+    advantages: Float[np.ndarray, " trajectories"],
+    spec: PackingSpec,
+    trained: abc.Sequence[bool],
+) -> tuple[int, int]:
     """The tokens that `pack` has to place, and the fewest rows that it finds for them."""
-    families, _ = _families(trajectories, advantages, spec, trained)
-    return sum(map(_size, families)), min(map(len, _packings(families, spec)))
+    groups, _ = _group_by_prompt(trajectories, advantages, spec, trained)
+    return sum(map(packed_length, groups)), min(map(len, candidate_packings(groups, spec.row_length, spec.rows)))
 
 
-def _families(
-    trajectories: Many[Trajectory], advantages: Any, spec: PackingSpec, trained: Any
-) -> tuple[list[_Family], np.ndarray]:
-    """The sequences that need the model, and each trajectory's number of loss tokens."""
-    families: dict[Any, _Family] = {}
+def _group_by_prompt(
+    trajectories: abc.Sequence[Trajectory],
+    advantages: np.ndarray,
+    spec: PackingSpec,
+    trained: abc.Sequence[bool] | None,
+) -> tuple[list[PromptGroup], Int[np.ndarray, " trajectories"]]:
+    """The sequences that must go through the model, and each trajectory's number of loss tokens."""
+    groups: dict[abc.Hashable, PromptGroup] = {}
     lengths = np.zeros(spec.trajectories, np.int32)
     for i, trajectory in enumerate(trajectories):
         if trained is not None and not trained[i]:
@@ -117,129 +135,97 @@ def _families(
         for j, sequence in enumerate(trajectory.sequences):
             loss_tokens = np.count_nonzero(sequence.loss_mask)
             if loss_tokens and (advantages[i] or not spec.skip_zero_advantage):
-                member = _Member(sequence, i, i * spec.sequences + j, lengths[i])
-                if _size([member]) > spec.row_length:
-                    raise ValueError(
-                        f"A sequence of {_size([member])} tokens is longer than a row of {spec.row_length}."
-                    )
-                families.setdefault(_prompt_identity(sequence, spec) or len(families), []).append(member)
+                item = Item(sequence, trajectory=i, number=i * spec.sequences + j, offset=lengths[i])
+                length = packed_length([item])
+                if length > spec.row_length:
+                    raise ValueError(f"A sequence of {length} tokens is longer than a row of {spec.row_length}.")
+                prompt = _prompt_key(sequence, spec)
+                groups.setdefault(prompt if spec.share_prompts else len(groups), []).append(item)
             lengths[i] += loss_tokens
-    return list(families.values()), lengths
+    return list(groups.values()), lengths
 
 
-def _prompt_identity(sequence: Sequence, spec: PackingSpec) -> tuple[bytes, bytes] | None:
+def _prompt_key(sequence: Sequence, spec: PackingSpec) -> tuple[bytes, bytes]:
+    """Equal for sequences that can share a prompt: it has the same tokens, and the same routes if they are replayed."""
     routes = b""
     if spec.replay:
         if sequence.routes is None or len(sequence.routes) != len(sequence.prompt) + len(sequence.response) - 1:
             raise ValueError("Routing replay needs the routes of every prompt and response token but the last.")
         routes = sequence.routes[: len(sequence.prompt) - 1].tobytes()
-    return (sequence.prompt.tobytes(), routes) if spec.share_prompts else None
+    return sequence.prompt.tobytes(), routes
 
 
-def _size(family: _Family) -> int:
-    return len(family[0].sequence.prompt) - 1 + sum(len(member.sequence.response) for member in family)
+class _RowWriter:
+    """Writes sequences into arrays of [rows, row_length], which start as padding."""
 
+    def __init__(self, row_count: int, spec: PackingSpec) -> None:
+        self._spec = spec
+        self._row_count = row_count
+        shape = (row_count, spec.row_length)
+        padding = Rows.padding((1, spec.row_length), spec.vocab)
+        rows = jax.tree.map(lambda array: np.repeat(array, row_count, axis=0), padding)
+        if spec.replay:
+            # Padding goes to the experts in rotation, so as not to crowd one.
+            layers, top_k, experts = spec.replay
+            rotation = (np.arange(spec.row_length * top_k) % experts).astype(route_type(experts))
+            rows = rows._replace(routes=np.tile(rotation.reshape(-1, 1, top_k), (row_count, 1, layers, 1)))
+        self._arrays = MicroBatch(
+            rows=rows,
+            targets=np.zeros(shape, np.int32),
+            loss_mask=np.zeros(shape, bool),
+            real=np.zeros(shape, bool),
+            trajectory=np.zeros(shape, np.int32),
+            sequence=np.zeros(shape, np.int32),
+            offset=np.zeros(shape, np.int32),
+            sampler_logprobs=np.zeros(shape, np.float32),
+            temperatures=np.zeros(shape, np.float32),
+        )
 
-def _packings(families: list[_Family], spec: PackingSpec) -> Iterator[list[_Row]]:
-    """The first repeats few prompts. The second leaves smaller gaps, which counts where responses are long."""
-    yield _by_family(families, spec)
-    if any(len(family) > 1 for family in families):
-        yield _by_sequence(families, spec)
+    def write_row(self, row: int, groups: Row) -> None:
+        start = 0
+        for group in groups:
+            # The whole group sees its prompt. A response is seen only by itself.
+            prefix = slice(0, group[0].prefix_length)
+            self._write_inputs(row, start, group[0].sequence, prefix, visible_until=start + packed_length(group) - 1)
+            start += prefix.stop
+            for item in group:
+                end = start + item.response_length
+                response = slice(prefix.stop, prefix.stop + item.response_length)
+                self._write_inputs(row, start, item.sequence, response, visible_until=end - 1)
+                self._write_targets((row, slice(start, end)), item)
+                start = end
 
+    def micro_batches(self) -> MicroBatch[np.ndarray]:
+        """Puts each row in `spec.order`, and joins every `spec.rows` of them end to end."""
+        spec = self._spec
 
-def _by_family(families: list[_Family], spec: PackingSpec) -> list[_Row]:
-    """Best fit, largest first. A family that fits nowhere whole is split, and repeats its prompt."""
-    least = round_up(-(-sum(map(_size, families)) // spec.row_length), spec.rows)
-    rows: list[_Row] = [[] for _ in range(least)]
-    free = [(spec.row_length, row) for row in range(least)]  # each row's room, least first
-    for family in sorted(families, key=_size, reverse=True):
-        left = sorted(family, key=lambda member: -len(member.sequence.response))
-        while left:
-            if free[-1][0] < _size(left[:1]):
-                free += [(spec.row_length, len(rows) + i) for i in range(spec.rows)]
-                rows += [[] for _ in range(spec.rows)]
-            room, row = free.pop(bisect_left(free, (min(_size(left), free[-1][0]), 0)))
-            room -= len(left[0].sequence.prompt) - 1
-            placed: _Family = []
-            later: _Family = []
-            for member in left:
-                length = len(member.sequence.response)
-                (placed if length <= room else later).append(member)
-                room -= length if length <= room else 0
-            rows[row].append(placed)
-            insort(free, (room, row))
-            left = later
-    return list(filter(None, rows))
+        def stack(array: np.ndarray) -> np.ndarray:
+            if spec.order is not None:
+                array = array[:, spec.order]
+            return array.reshape(self._row_count // spec.rows, spec.rows * spec.row_length, *array.shape[2:])
 
+        return jax.tree.map(stack, self._arrays)
 
-def _by_sequence(families: list[_Family], spec: PackingSpec) -> list[_Row]:
-    """Best fit, longest first, whatever the family. A sequence prefers the rows that already hold its prompt."""
-    rows: list[_Row] = []
-    room: list[int] = []
-    free: list[tuple[int, int]] = []
-    parts: list[dict[int, _Family]] = [{} for _ in families]  # of each family, by row
-    members = [(member, own) for family, own in zip(families, parts, strict=True) for member in family]
-    for member, own in sorted(members, key=lambda pair: -_size([pair[0]])):
-        length = len(member.sequence.response)
-        homes = [(room[row], row) for row in own if room[row] >= length]
-        length = length if homes else _size([member])
-        place = bisect_left(free, min(homes, default=(length, 0)))
-        if place == len(free):
-            free.append((spec.row_length, len(rows)))
-            room.append(spec.row_length)
-            rows.append([])
-        _, row = free.pop(place)
-        if not homes:
-            own[row] = []
-            rows[row].append(own[row])
-        own[row].append(member)
-        room[row] -= length
-        insort(free, (room[row], row))
-    return rows
+    def _write_inputs(self, row: int, start: int, sequence: Sequence, part: slice, *, visible_until: int) -> None:
+        """Writes the `part` of the prompt and response, from `start` on."""
+        inputs = self._arrays.rows
+        span = (row, slice(start, start + part.stop - part.start))
+        inputs.tokens[span] = np.concatenate([sequence.prompt, sequence.response])[part]
+        inputs.positions[span] = np.arange(part.start, part.stop, dtype=np.int32)
+        inputs.visible_until[span] = visible_until
+        self._arrays.real[span] = True
+        if inputs.routes is not None and sequence.routes is not None:
+            inputs.routes[span] = sequence.routes[part]
 
-
-def _lay_out(rows: list[_Row], spec: PackingSpec) -> MicroBatch:
-    shape = (len(rows), spec.row_length)
-    padding = Rows.padding((1, spec.row_length), spec.vocab)
-    tokens, positions, visible_until = (np.repeat(x, len(rows), axis=0) for x in padding[:3])
-    (targets, trajectory, numbers, offsets), logprobs = np.zeros((4, *shape), np.int32), np.zeros(shape, np.float32)
-    loss_mask, real = np.zeros(shape, bool), np.zeros(shape, bool)
-    temperatures = np.zeros(shape, np.float32)
-    places, routes = np.arange(spec.row_length, dtype=np.int32), None
-    if spec.replay:
-        layers, top_k, experts = spec.replay
-        in_rotation = (np.arange(spec.row_length * top_k) % experts).astype(route_type(experts)).reshape(-1, 1, top_k)
-        routes = np.tile(in_rotation, (len(rows), 1, layers, 1))
-
-    def write(row: int, start: int, sequence: Sequence, first: int, last: int, reach: int) -> slice:
-        span = slice(start, start + last - first)
-        tokens[row, span] = np.concatenate([sequence.prompt, sequence.response])[first:last]
-        positions[row, span], visible_until[row, span], real[row, span] = places[first:last], reach - 1, True
-        if routes is not None and sequence.routes is not None:
-            routes[row, span] = sequence.routes[first:last]
-        return span
-
-    for row, families in enumerate(rows):
-        end = 0
-        for family in families:
-            shared = len(family[0].sequence.prompt) - 1
-            end = write(row, end, family[0].sequence, 0, shared, end + _size(family)).stop
-            for sequence, i, number, offset in family:
-                length = len(sequence.response)
-                span = write(row, end, sequence, shared, shared + length, end + length)
-                targets[row, span], loss_mask[row, span] = sequence.response, sequence.loss_mask
-                trajectory[row, span], logprobs[row, span], end = i, sequence.logprobs, span.stop
-                numbers[row, span] = number
-                if sequence.temperatures is not None:
-                    temperatures[row, span] = sequence.temperatures
-                offsets[row, span][sequence.loss_mask] = offset + places[: np.count_nonzero(sequence.loss_mask)]
-
-    def stack(x: Any) -> Any:
-        if x is None:
-            return None
-        x = x if spec.order is None else x[:, spec.order]
-        return x.reshape(len(rows) // spec.rows, spec.rows * spec.row_length, *x.shape[2:])
-
-    inputs = Rows(*map(stack, (tokens, positions, visible_until, routes)))
-    per_token = (targets, loss_mask, real, trajectory, numbers, offsets, logprobs, temperatures)
-    return MicroBatch(inputs, *map(stack, per_token))
+    def _write_targets(self, span: tuple[int, slice], item: Item) -> None:
+        arrays = self._arrays
+        sequence = item.sequence
+        arrays.targets[span] = sequence.response
+        arrays.loss_mask[span] = sequence.loss_mask
+        arrays.trajectory[span] = item.trajectory
+        arrays.sequence[span] = item.number
+        loss_tokens = np.count_nonzero(sequence.loss_mask)
+        arrays.offset[span][sequence.loss_mask] = item.offset + np.arange(loss_tokens, dtype=np.int32)
+        arrays.sampler_logprobs[span] = sequence.logprobs
+        if sequence.temperatures is not None:
+            arrays.temperatures[span] = sequence.temperatures

@@ -1,147 +1,225 @@
-"""The train step and the forward-only pass, as pure functions."""
+"""The train step and the forward-only passes, as pure functions."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real
 
 from jaxrl import losses
-from jaxrl.config import Config
+from jaxrl.config import OptimizerConfig
 from jaxrl.kernels.divergence import exact_kl
 from jaxrl.kernels.head import target_logprobs
-from jaxrl.learner.companions import Companions
-from jaxrl.learner.objective import Metrics, loss_sums, masked_sums, token_weights
+from jaxrl.learner.auxiliary import AuxiliaryModels, AuxiliaryParams
+from jaxrl.learner.loss import Metrics, PolicyOutputs, loss_sums, masked_sums, trajectory_weights
 from jaxrl.learner.optimizer import TrainState, apply_gradients
 from jaxrl.learner.packing import Batch, MicroBatch
+from jaxrl.learner.settings import StepSettings
+from jaxrl.learner.state import describe_trained
 from jaxrl.models.critic import Critic
-from jaxrl.models.transformer import Params, Transformer
+from jaxrl.models.transformer import Params, Rows, Transformer
 
-# The untrained weights of each companion, by its name.
-Others = Mapping[str, Params]
+
+def jit_train_step(model: Transformer, auxiliary: AuxiliaryModels, settings: StepSettings) -> jax.stages.Wrapped:
+    """`train_step`, jitted. The state keeps its shardings, so that the step compiles once and reuses its buffers."""
+    state = describe_trained(model, auxiliary.critic, offload=settings.offload_optimizer)
+    shardings = jax.tree.map(lambda array: array.sharding, state)
+    step = partial(train_step, model, auxiliary, settings)
+    return jax.jit(step, donate_argnums=0, out_shardings=(shardings, model.layout.sharding()))
 
 
 def train_step(
-    model: Transformer, config: Config, state: TrainState, frozen: Params, batch: Batch, others: Others
+    model: Transformer,
+    auxiliary: AuxiliaryModels,
+    settings: StepSettings,
+    state: TrainState,
+    frozen: Params,
+    batch: Batch[Array],
+    auxiliary_params: AuxiliaryParams,
 ) -> tuple[TrainState, Metrics]:
-    def update(model: Transformer, state: TrainState, grads: Params, *settings: Any) -> tuple[TrainState, jax.Array]:
-        if config.memory.offload_optimizer:
-            # The barrier keeps Adam's state on the host until the activations are gone.
-            grads, adam = lax.optimization_barrier((grads, state.adam))
-            state = state._replace(adam=adam)
-        return apply_gradients(state, grads, *settings, decayed=lambda name: model.weights[name].decayed)
+    """One optimiser update on a mini-batch: the policy's, and then the critic's if there is one."""
+    update = partial(_update, offloaded=settings.offload_optimizer)
+    grads, metrics = gradients(model, auxiliary, settings, state.params, frozen, batch, auxiliary_params)
+    state, metrics["grad_norm"] = update(
+        model, state, grads, batch.learning_rate, settings.optimizer, batch.train_policy
+    )
+    if auxiliary.critic is None:
+        return state, metrics
 
-    grads, metrics = gradients(model, config, state.params, frozen, batch, others)
-    state, metrics["grad_norm"] = update(model, state, grads, batch.learning_rate, config.optimizer, batch.train_policy)
-    if critic := Companions.of(model, config).critic:
-        state = lax.optimization_barrier(state)  # so that the two gradients are never held at once
-        grads, sums = critic_gradients(critic, config, state.critic.params, others["critic"], batch)
-        new, sums["grad_norm"] = update(critic, state.critic, grads, batch.critic_rate, config.critic.optimizer)
-        state, metrics = state._replace(critic=new), metrics | {f"critic/{name}": x for name, x in sums.items()}
-    return state, metrics
+    critic = auxiliary.critic
+    state = lax.optimization_barrier(state)  # so that the two gradients are never held at once
+    assert state.critic is not None
+    grads, sums = critic_gradients(critic, settings, state.critic.params, auxiliary_params["critic"], batch)
+    critic_state, sums["grad_norm"] = update(critic, state.critic, grads, batch.critic_rate, settings.critic.optimizer)
+    return state._replace(critic=critic_state), metrics | {f"critic/{name}": value for name, value in sums.items()}
 
 
 def gradients(
-    model: Transformer, config: Config, params: Params, frozen: Params, batch: Batch, others: Others | None = None
+    model: Transformer,
+    auxiliary: AuxiliaryModels,
+    settings: StepSettings,
+    params: Params,
+    frozen: Params,
+    batch: Batch[Array],
+    auxiliary_params: AuxiliaryParams,
 ) -> tuple[Params, Metrics]:
-    """The gradient of the mini-batch's loss. Micro-batches add up sums, and the division comes once, after them."""
-    companions = Companions.of(model, config)
-    estimators = {"reference": config.kl.estimator, "teacher": config.distill.estimator}
+    """The gradient of the policy's loss on a mini-batch, and its metrics.
 
-    def sums_of(params: Params, micro: MicroBatch) -> Metrics:
-        (hidden, routes), table, exact = model.hidden(params | frozen, micro.rows), model.head(params | frozen), {}
-        temperature = _temperatures(micro, config.rollout.temperature)
-        logprobs, entropy = target_logprobs(hidden, table, micro.targets, micro.loss_mask, temperature, model.layout)
-        for name, estimator in estimators.items():
-            if (other := getattr(companions, name)) and others and estimator == "exact":
-                weights = others[name] | (frozen if name == "reference" else {})
-                head = other.hidden(weights, _rows_for(name, micro))[0], other.head(weights)
-                exact[name] = exact_kl((hidden, table), head, micro.loss_mask, temperature, model.layout)
-        if "reference" in exact and config.kl.clamp:
-            exact["reference"] = jnp.minimum(exact["reference"], config.kl.clamp)
-        sums = loss_sums(config, batch, micro, logprobs, entropy, exact)
+    Micro-batches add up sums, and the division comes once, after them. So how they are packed changes nothing.
+    """
+
+    def micro_batch_sums(params: Params, micro: MicroBatch[Array]) -> Metrics:
+        hidden, routes = model.hidden(params | frozen, micro.rows)
+        table = model.head(params | frozen)
+        temperatures = _temperatures(micro, settings.temperature)
+        logprobs, entropy = target_logprobs(hidden, table, micro.targets, micro.loss_mask, temperatures, model.layout)
+
+        def kl_to(other: Transformer, other_params: Params, rows: Rows) -> Float[Array, " tokens"]:
+            other_hidden, _ = other.hidden(other_params, rows)
+            other_head = (other_hidden, other.head(other_params))
+            return exact_kl((hidden, table), other_head, micro.loss_mask, temperatures, model.layout)
+
+        reference_kl = teacher_kl = None
+        if auxiliary.reference and settings.kl.estimator == "exact":
+            # The reference replays the policy's routes, so that the KL starts at 0.
+            reference_kl = kl_to(auxiliary.reference, auxiliary_params["reference"] | frozen, micro.rows)
+        if auxiliary.teacher and settings.distill.estimator == "exact":
+            # A teacher has experts of its own.
+            teacher_kl = kl_to(auxiliary.teacher, auxiliary_params["teacher"], micro.rows._replace(routes=None))
+        if reference_kl is not None and settings.kl.clamp:
+            reference_kl = jnp.minimum(reference_kl, settings.kl.clamp)
+
+        sums = loss_sums(settings, batch, micro, PolicyOutputs(logprobs, entropy, reference_kl, teacher_kl))
         if routes is not None:
             chosen = (routes[..., None] == jnp.arange(model.arch.experts)) & micro.real[:, None, None]
             sums["expert_tokens"] = chosen.sum((1, 2))
         return sums
 
-    grads, sums = _accumulate(model, sums_of, params, batch.micro, batch.count * batch.train_policy)
-    return _divide(grads, sums, token_weights(config, batch, sums.pop("rejected"))[1])
+    count = jnp.where(batch.train_policy, batch.count, 0)
+    grads, sums = _accumulate(model, micro_batch_sums, params, batch.micro, count)
+    _, divisor = trajectory_weights(settings, batch.lengths - sums.pop("rejected"))
+    return _divide(grads, sums, divisor)
 
 
 def critic_gradients(
-    critic: Critic, config: Config, params: Params, frozen: Params, batch: Batch
+    critic: Critic, settings: StepSettings, params: Params, frozen: Params, batch: Batch[Array]
 ) -> tuple[Params, Metrics]:
-    weights, divisor = token_weights(config, batch)
+    """The gradient of the value loss on a mini-batch, and its metrics."""
+    weights, divisor = trajectory_weights(settings, batch.lengths)
 
-    def sums_of(params: Params, micro: MicroBatch) -> Metrics:
-        values, old, returns = critic.values(params | frozen, micro.rows), micro.old_values, micro.returns
-        loss, clipped = losses.value_loss(values, old, returns, clip=config.critic.value_clip)
-        moments = {"return": returns, "return^2": returns**2, "error": returns - old, "error^2": (returns - old) ** 2}
-        per_token = {"loss": loss * weights[micro.trajectory], "tokens": jnp.ones_like(loss), "clipped": clipped}
-        return masked_sums(per_token | moments, micro.loss_mask)
+    def micro_batch_sums(params: Params, micro: MicroBatch[Array]) -> Metrics:
+        assert micro.old_values is not None and micro.returns is not None
+        values = critic.values(params | frozen, micro.rows)
+        loss, clipped = losses.value_loss(values, micro.old_values, micro.returns, clip=settings.critic.value_clip)
+        error = micro.returns - micro.old_values
+        per_token = {
+            "loss": loss * weights[micro.trajectory],
+            "tokens": jnp.ones_like(loss),
+            "clipped": clipped,
+            # These four give the explained variance.
+            "return": micro.returns,
+            "return^2": micro.returns**2,
+            "error": error,
+            "error^2": error**2,
+        }
+        return masked_sums(per_token, micro.loss_mask)
 
-    return _divide(*_accumulate(critic, sums_of, params, batch.micro, batch.count), divisor)
-
-
-def batch_logprobs(model: Transformer, config: Config, params: Params, batch: Batch, role: str = "policy") -> jax.Array:
-    """Log-probabilities of the targets, [micro-batches, tokens]."""
-
-    def logprobs(micro: MicroBatch) -> jax.Array:
-        hidden, _ = model.hidden(params, _rows_for(role, micro))
-        temperature = _temperatures(micro, config.rollout.temperature)
-        return target_logprobs(hidden, model.head(params), micro.targets, micro.loss_mask, temperature, model.layout)[0]
-
-    return _each(logprobs, batch)
-
-
-def batch_values(critic: Critic, params: Params, batch: Batch) -> jax.Array:
-    return _each(lambda micro: critic.values(params, micro.rows), batch)
+    grads, sums = _accumulate(critic, micro_batch_sums, params, batch.micro, batch.count)
+    return _divide(grads, sums, divisor)
 
 
-def _temperatures(micro: MicroBatch, default: float) -> jax.Array:
+def batch_logprobs(
+    model: Transformer, temperature: float, params: Params, batch: Batch[Array], *, replay_routes: bool = True
+) -> Float[Array, "micro_batches tokens"]:
+    """The log-probability of each loss token. `temperature` is for those that have none of their own."""
+
+    def logprobs(micro: MicroBatch[Array]) -> Float[Array, " tokens"]:
+        rows = micro.rows if replay_routes else micro.rows._replace(routes=None)
+        hidden, _ = model.hidden(params, rows)
+        temperatures = _temperatures(micro, temperature)
+        return target_logprobs(hidden, model.head(params), micro.targets, micro.loss_mask, temperatures, model.layout)[
+            0
+        ]
+
+    return _map_micro_batches(logprobs, batch)
+
+
+def batch_values(critic: Critic, params: Params, batch: Batch[Array]) -> Float[Array, "micro_batches tokens"]:
+    """The critic's value at each token."""
+    return _map_micro_batches(lambda micro: critic.values(params, micro.rows), batch)
+
+
+def _temperatures(micro: MicroBatch[Array], default: float) -> Float[Array, " tokens"]:
     return jnp.where(micro.temperatures > 0, micro.temperatures, default)
 
 
-def _rows_for(role: str, micro: MicroBatch) -> Any:
-    """The reference replays the policy's routes, so that the KL starts at 0. A teacher has experts of its own."""
-    return micro.rows._replace(routes=None) if role == "teacher" else micro.rows
+def _update(
+    model: Transformer,
+    state: TrainState,
+    grads: Params,
+    rate: Float[ArrayLike, ""],
+    optimizer: OptimizerConfig,
+    enabled: Bool[ArrayLike, ""] = True,
+    *,
+    offloaded: bool,
+) -> tuple[TrainState, Float[Array, ""]]:
+    if offloaded:
+        # The barrier keeps Adam's state on the host until the activations are gone.
+        grads, adam = lax.optimization_barrier((grads, state.adam))
+        state = state._replace(adam=adam)
+    return apply_gradients(state, grads, rate, optimizer, enabled, decayed=lambda name: model.weights[name].decayed)
 
 
-def _each(forward: Callable[[MicroBatch], jax.Array], batch: Batch) -> jax.Array:
-    def fill(i: jax.Array, out: jax.Array) -> jax.Array:
-        return out.at[i].set(forward(jax.tree.map(lambda x: x[i], batch.micro)))
+def _map_micro_batches(
+    forward: Callable[[MicroBatch[Array]], Array], batch: Batch[Array]
+) -> Float[Array, "micro_batches tokens"]:
+    """Runs `forward` on the micro-batches in use. The others get zeros."""
+
+    def fill(i: Int[Array, ""], results: Array) -> Array:
+        return results.at[i].set(forward(jax.tree.map(lambda array: array[i], batch.micro)))
 
     return lax.fori_loop(0, batch.count, fill, jnp.zeros(batch.micro.targets.shape, jnp.float32))
 
 
 def _accumulate(
-    model: Transformer, sums_of: Callable[[Params, MicroBatch], Metrics], params: Params, micro: MicroBatch, count: Any
+    model: Transformer,
+    micro_batch_sums: Callable[[Params, MicroBatch[Array]], Metrics],
+    params: Params,
+    micro_batches: MicroBatch[Array],
+    count: Int[ArrayLike, ""],
 ) -> tuple[Params, Metrics]:
-    """Adds up the sums of `count` micro-batches, and the gradients of their `loss`."""
+    """Adds up the sums of the first `count` micro-batches, and the gradients of their `loss`.
 
-    def one(i: jax.Array | int) -> tuple[Params, Metrics]:
-        def loss(params: Params) -> tuple[jax.Array, Metrics]:
-            sums = sums_of(params, jax.tree.map(lambda x: x[i], micro))
+    A metric whose name starts with `max_` is a maximum, not a sum.
+    """
+
+    def differentiate(i: Int[Array, ""] | int) -> tuple[Params, Metrics]:
+        def loss(params: Params) -> tuple[Float[Array, ""], Metrics]:
+            sums = micro_batch_sums(params, jax.tree.map(lambda array: array[i], micro_batches))
             return sums["loss"], sums
 
         (_, sums), grads = model.value_and_grad(loss, params)
-        placed = {name: model.layout.constrain(grad, *model.weights[name].axes) for name, grad in grads.items()}
-        return optax.tree.cast(placed, jnp.float32), sums
+        sharded = {name: model.layout.constrain(grad, *model.weights[name].axes) for name, grad in grads.items()}
+        return optax.tree.cast(sharded, jnp.float32), sums
 
-    def add(i: jax.Array, totals: tuple[Params, Metrics]) -> tuple[Params, Metrics]:
-        grads, sums = one(i)
-        merged = {k: jnp.maximum(v, sums[k]) if k.startswith("max_") else v + sums[k] for k, v in totals[1].items()}
-        return optax.tree.add(totals[0], grads), merged
+    def add(i: Int[Array, ""], totals: tuple[Params, Metrics]) -> tuple[Params, Metrics]:
+        total_grads, total_sums = totals
+        grads, sums = differentiate(i)
+        merged = {
+            name: jnp.maximum(total, sums[name]) if name.startswith("max_") else total + sums[name]
+            for name, total in total_sums.items()
+        }
+        return optax.tree.add(total_grads, grads), merged
 
-    if len(micro.targets) == 1:
+    if len(micro_batches.targets) == 1:
         # With room for only one micro-batch, no second copy of the gradient is needed.
-        return jax.tree.map(lambda x: x * (count > 0), one(0))
-    nothing = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(jax.jit(one), jnp.int32(0)))
-    return lax.fori_loop(0, count, add, nothing)
+        return jax.tree.map(lambda array: array * jnp.minimum(count, 1), differentiate(0))
+    shapes = jax.eval_shape(jax.jit(differentiate), jnp.int32(0))
+    return lax.fori_loop(0, count, add, jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes))
 
 
-def _divide(grads: Params, sums: Metrics, divisor: jax.Array) -> tuple[Params, Metrics]:
+def _divide(grads: Params, sums: Metrics, divisor: Real[Array, ""]) -> tuple[Params, Metrics]:
     return optax.tree.scale(1 / divisor, grads), sums | {"loss": sums["loss"] / divisor}

@@ -1,4 +1,4 @@
-"""The maths: arrays in, arrays out."""
+"""Advantages, objectives, divergences and reductions, as pure functions of arrays."""
 
 from jaxrl.losses.advantages import (
     distillation_advantages,

@@ -1,28 +1,38 @@
 """From token values to one for each sequence, and from token losses to one number."""
 
-from typing import Literal
+from typing import Literal, SupportsFloat
 
 import chex
-import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Real, Shaped
 
 
-def sequence_sum(values: jax.Array, mask: jax.Array, sequences: jax.Array, count: int) -> jax.Array:
-    """Gives each token the sum over its sequence's `mask`. `sequences` numbers each token's, below `count`."""
+def sequence_sum(
+    values: Shaped[Array, "*tokens"], mask: Shaped[Array, "*tokens"], sequences: Int[Array, "*tokens"], count: int
+) -> Float[Array, "*tokens"]:
+    """Gives each token the sum of its sequence's `values`, over `mask`.
+
+    `sequences` has the number of each token's sequence, which is below `count`.
+    """
     chex.assert_equal_shape([values, mask, sequences])
     values = values.astype(jnp.promote_types(values.dtype, jnp.float32))  # a bfloat16 sum stops growing at 256
     return jnp.zeros(count, values.dtype).at[sequences].add(jnp.where(mask, values, 0))[sequences]
 
 
-def sequence_mean(values: jax.Array, mask: jax.Array, sequences: jax.Array, count: int) -> jax.Array:
+def sequence_mean(
+    values: Shaped[Array, "*tokens"], mask: Shaped[Array, "*tokens"], sequences: Int[Array, "*tokens"], count: int
+) -> Float[Array, "*tokens"]:
     """As `sequence_sum`, but the mean."""
     lengths = sequence_sum(jnp.ones_like(values), mask, sequences, count)
     return sequence_sum(values, mask, sequences, count) / jnp.maximum(lengths, 1)
 
 
 def token_weights(
-    lengths: jax.Array, reduction: Literal["token_mean", "trajectory_mean", "constant"], *, budget: int | None = None
-) -> tuple[jax.Array, jax.Array]:
+    lengths: Real[Array, " trajectories"],
+    reduction: Literal["token_mean", "trajectory_mean", "constant"],
+    *,
+    budget: SupportsFloat | None = None,
+) -> tuple[Float[Array, " trajectories"], Real[Array, ""]]:
     """Each trajectory's weight w_i and the divisor Z of  loss = sum_i w_i sum_t l_it / Z.
 
     `lengths` counts the loss tokens of every trajectory in the mini-batch; N of them have any. The sum is linear, so

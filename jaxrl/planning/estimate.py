@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import jax
 
 from jaxrl.config import Config
-from jaxrl.learner.companions import Companions
+from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.packing import PackingSpec
 from jaxrl.models.transformer import Transformer
 from jaxrl.planning.footprint import Footprint, Parts
@@ -76,13 +76,13 @@ def room_for_sampler(config: Config, model: Transformer, capacity: float) -> flo
     """Bytes of one device that the embedded sampler may fill, beside what the trainer keeps there."""
     if model.layout.platform == "cpu":
         return _CPU_SAMPLER_SHARE * capacity / _devices_in_process(model)
-    resident, _ = _resident(config, model, Companions.of(model, config))
+    resident, _ = _resident(config, model, AuxiliaryModels.of(model, config))
     return _FILLED_SHARE * (capacity - MARGIN_MIB * MIB) - sum(resident.values())
 
 
 def warn_if_too_large(config: Config, model: Transformer, packing: PackingSpec, sampler: SamplerSpec | None) -> None:
     capacity = device_capacity()
-    found = estimate(config, model, Companions.of(model, config), packing, sampler)
+    found = estimate(config, model, AuxiliaryModels.of(model, config), packing, sampler)
     log.info("Memory: about %.1f GiB at the peak, in %s.", found.peak / GIB, found.phase)
     if capacity and found.peak > capacity - MARGIN_MIB * MIB:
         largest = sorted(found.phases[found.phase].items(), key=lambda part: -part[1])[:3]
@@ -98,16 +98,16 @@ def warn_if_too_large(config: Config, model: Transformer, packing: PackingSpec, 
 
 
 def estimate(
-    config: Config, model: Transformer, companions: Companions, packing: PackingSpec, sampler: SamplerSpec | None
+    config: Config, model: Transformer, auxiliary: AuxiliaryModels, packing: PackingSpec, sampler: SamplerSpec | None
 ) -> Estimate:
     """All models lie on `model.layout`, whose mesh may be abstract."""
     layout, memory = model.layout, config.memory
     on_cpu = layout.platform == "cpu"
-    learners = _learners(model, companions)
+    learners = _learners(model, auxiliary)
     policy = learners[0]
-    judged = _judged(config, model, companions)
+    judged = _judged(config, model, auxiliary)
     judges = [judge for judge, _ in judged]
-    resident, offloaded = _resident(config, model, companions)
+    resident, offloaded = _resident(config, model, auxiliary)
     frozen_stays = on_cpu or not memory.offload_frozen
 
     tokens = packing.row_length // layout.context
@@ -115,7 +115,7 @@ def estimate(
     batch = packing.capacity * tokens * (_BATCH_BYTES_PER_TOKEN + routes)
     staged = resident | {"batches": batch * config.algorithm.mini_batches}
     # The learners take turns, so only the larger one's scratch counts.
-    compared = [(companions.teacher, config.distill.estimator), (companions.reference, config.kl.estimator)]
+    compared = [(auxiliary.teacher, config.distill.estimator), (auxiliary.reference, config.kl.estimator)]
     exact = sum(estimator == "exact" for other, estimator in compared if other)
     scratch = [one.update(config, tokens, packing.capacity > 1, exact * (one is policy)) for one in learners]
     update = max(scratch, key=lambda parts: sum(parts.values()))
@@ -152,23 +152,23 @@ def estimate(
     return Estimate(phases, programs, offloaded, optional_cache)
 
 
-def _learners(model: Transformer, companions: Companions) -> list[Footprint]:
-    return [Footprint(learner, model.layout) for learner in (model, companions.critic) if learner]
+def _learners(model: Transformer, auxiliary: AuxiliaryModels) -> list[Footprint]:
+    return [Footprint(learner, model.layout) for learner in (model, auxiliary.critic) if learner]
 
 
-def _judged(config: Config, model: Transformer, companions: Companions) -> list[tuple[Footprint, str]]:
+def _judged(config: Config, model: Transformer, auxiliary: AuxiliaryModels) -> list[tuple[Footprint, str]]:
     """The teacher and the reference, each with its KL estimator. With LoRA the reference is the policy's own base."""
-    compared: list[tuple[Transformer | None, str]] = [(companions.teacher, config.distill.estimator)]
+    compared: list[tuple[Transformer | None, str]] = [(auxiliary.teacher, config.distill.estimator)]
     if not config.model.lora_rank:
-        compared.append((companions.reference, config.kl.estimator))
+        compared.append((auxiliary.reference, config.kl.estimator))
     return [(Footprint(other, model.layout), estimator) for other, estimator in compared if other]
 
 
-def _resident(config: Config, model: Transformer, companions: Companions) -> tuple[Parts, float]:
+def _resident(config: Config, model: Transformer, auxiliary: AuxiliaryModels) -> tuple[Parts, float]:
     """What stays on the device in every phase, and the bytes that are offloaded instead."""
-    learners = _learners(model, companions)
+    learners = _learners(model, auxiliary)
     frozen = sum(learner.frozen * learner.bytes for learner in learners)
-    frozen += sum(judge.stored * judge.bytes for judge, _ in _judged(config, model, companions))
+    frozen += sum(judge.stored * judge.bytes for judge, _ in _judged(config, model, auxiliary))
     resident: Parts = {
         "weights": sum(4 * learner.trained for learner in learners),
         "optimizer": sum(8 * learner.trained for learner in learners),

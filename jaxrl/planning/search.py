@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh
 from jaxrl.config import Config, MeshConfig, settings
 from jaxrl.errors import UserError
 from jaxrl.kernels.attention import ALIGNMENT
-from jaxrl.learner.companions import Companions
+from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.packing import PackingSpec
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.transformer import Transformer
@@ -61,10 +61,10 @@ class Search:
     def __init__(self, config: Config, arch: Architecture, hardware: Hardware, longest_prompt: int) -> None:
         self.config, self.arch, self.hardware, self.prompt = config, arch, hardware, longest_prompt
         self._model = shapes.build_model(dataclasses.replace(config, mesh=MeshConfig()), arch, jax.devices("cpu")[:1])
-        self._companions = Companions.of(self._model, config)
-        models = (self._model, *filter(None, self._companions))
+        self._auxiliary = AuxiliaryModels.of(self._model, config)
+        models = (self._model, *filter(None, self._auxiliary))
         self._dimensions = [item for model in models for item in model.arch.dimensions().items()]
-        self._has_frozen = bool(config.model.lora_rank or self._companions.reference or self._companions.teacher)
+        self._has_frozen = bool(config.model.lora_rank or self._auxiliary.reference or self._auxiliary.teacher)
 
     def as_given(self) -> Candidate:
         """Raises a `UserError` if training would, because the settings do not suit the hardware."""
@@ -169,7 +169,7 @@ class Search:
             packing.row_length // model.layout.context,
             sampler,
             sampling_layout(model.layout, self.arch, config.rollout.shard_weights).shards("tokens"),
-            estimate(config, model, self._companions, packing, sampler),
+            estimate(config, model, self._auxiliary, packing, sampler),
             update_seconds(config, model, packing, self.hardware),
         )
 

@@ -9,9 +9,9 @@ import numpy as np
 from jaxrl.config import Config
 from jaxrl.errors import UserError
 from jaxrl.kernels.attention import ALIGNMENT
-from jaxrl.learner.companions import Companions
-from jaxrl.learner.objective import needs_every_response
+from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.packing import PackingSpec
+from jaxrl.learner.settings import needs_every_response
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.layers import Lora
 from jaxrl.models.source import architecture_of
@@ -52,7 +52,7 @@ def packing_spec(config: Config, model: Transformer, longest_prompt: int) -> Pac
         )
     if budget % _alignment(layout):
         raise UserError(f"memory.tokens_per_device ({budget}) must be a multiple of {_alignment(layout)}.")
-    models = [model, *filter(None, Companions.of(model, config))]
+    models = [model, *filter(None, AuxiliaryModels.of(model, config))]
     order, *others = (each.row_order(budget * layout.context) for each in models)
     if not all(np.array_equal(order, other) for other in others):
         raise UserError("The critic or the teacher splits a row in another way than the policy. Set mesh.context=1.")

@@ -12,15 +12,11 @@ from jax.experimental import topologies
 
 from jaxrl.config import Config
 from jaxrl.errors import UserError
-from jaxrl.learner.learner import (
-    counts_rejections_first,
-    describe_frozen,
-    describe_others,
-    describe_state,
-    jit_train_step,
-    prepared_fields,
-)
+from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.packing import Batch, PackingSpec, pack
+from jaxrl.learner.settings import StepSettings
+from jaxrl.learner.state import describe_auxiliary, describe_frozen, describe_state
+from jaxrl.learner.step import jit_train_step
 from jaxrl.models.transformer import Transformer
 
 
@@ -43,12 +39,14 @@ def trace_train_step(model: Transformer, config: Config, spec: PackingSpec, capa
         shape = (capacity or spec.capacity, *x.shape[1:])
         return jax.ShapeDtypeStruct(shape, x.dtype, sharding=layout.sharding(None, "tokens"))
 
+    settings = StepSettings.of(config)
     micro = jax.tree.map(per_token, empty.micro)
-    micro = micro._replace(**dict.fromkeys(prepared_fields(config), micro.sampler_logprobs))
-    empty = empty._replace(rejected=empty.lengths if counts_rejections_first(config) else None)
+    micro = micro._replace(**dict.fromkeys(settings.prepared_fields, micro.sampler_logprobs))
+    empty = empty._replace(rejected=empty.lengths if settings.counts_rejections_first else None)
     rest = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding()), empty[1:])
     state, frozen = describe_state(model, config), describe_frozen(model, config)
-    return jit_train_step(model, config).trace(state, frozen, Batch(micro, *rest), describe_others(model, config))
+    step = jit_train_step(model, AuxiliaryModels.of(model, config), settings)
+    return step.trace(state, frozen, Batch(micro, *rest), describe_auxiliary(model, config))
 
 
 def largest_gather(program: str) -> tuple[int, ...]:

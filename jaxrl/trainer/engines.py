@@ -25,17 +25,17 @@ from jaxrl.rollout.pipeline import Pipeline
 from jaxrl.runs import checkpoints
 from jaxrl.samplers.embedded.sampler import EmbeddedSampler
 from jaxrl.samplers.embedded.spec import SamplerSpec
-from jaxrl.samplers.fleet.checks import Needs
+from jaxrl.samplers.fleet.checks import ServerRequirements
 from jaxrl.samplers.fleet.client import Fleet
 from jaxrl.samplers.fleet.launch import Launch, starts_servers, visible_gpus
 from jaxrl.samplers.fleet.listing import Listing
 from jaxrl.samplers.fleet.local import LocalServers
-from jaxrl.samplers.fleet.member import Orders
+from jaxrl.samplers.fleet.member import DesiredState
 from jaxrl.samplers.fleet.sampler import FleetSampler
 from jaxrl.samplers.types import Sampler
 from jaxrl.trainer.setup import Setup
 from jaxrl.trainer.worker import Worker
-from jaxrl.weights.keeper import Keeper
+from jaxrl.weights.manager import StoreManager
 from jaxrl_sglang.identity import tokenizer_digest
 
 log = logging.getLogger("jaxrl")
@@ -69,9 +69,11 @@ async def start_engine(setup: Setup, worker: Remote[Worker], launch: Launch | No
     run_dir, training = checkpoints.absolute(config.run_dir), setup.problems is not None
     store = config.weights.store or str(run_dir / "weights")
     # An evaluation may run beside the training whose store this is.
-    keeper = Keeper(store, str(run_dir) if config.weights.store else "") if training else Keeper.scratch(store)
+    store_manager = (
+        StoreManager(store, str(run_dir) if config.weights.store else "") if training else StoreManager.temporary(store)
+    )
     if not training:
-        cleanup.callback(keeper.remove_all)
+        cleanup.callback(store_manager.remove_all)
     urls: Callable[[], list[str]]
     if launch:
         logs = _local_logs(run_dir, training)
@@ -81,18 +83,22 @@ async def start_engine(setup: Setup, worker: Remote[Worker], launch: Launch | No
         ).urls
     else:
         urls = Listing(config.rollout.urls, config.rollout.urls_file)
-    needs = Needs(config, arch, tokenizer_digest(setup.source.folder), setup.limits.sequence, keeper)
-    orders = Orders(keeper.url, needs.check, config.rollout.partial, released=config.sglang.colocate)
-    fleet = await cleanup.enter_async_context(Fleet(urls, orders, config.sglang, quiet=180 if launch else 10))
-    await fleet.muster(everyone=launch is not None or config.sglang.colocate)
-    log.info("SGLang: %s. Weights go through %s.", ", ".join(fleet.members), keeper.url)
+    requirements = ServerRequirements(
+        config, arch, tokenizer_digest(setup.source.folder), setup.limits.sequence, store_manager
+    )
+    desired = DesiredState(
+        store_manager.url, requirements.check, config.rollout.partial, released=config.sglang.colocate
+    )
+    fleet = await cleanup.enter_async_context(Fleet(urls, desired, config.sglang, quiet=180 if launch else 10))
+    await fleet.wait_for_servers(everyone=launch is not None or config.sglang.colocate)
+    log.info("SGLang: %s. Weights go through %s.", ", ".join(fleet.members), store_manager.url)
 
     async def write(url: str, version: str) -> Future[Any]:
         return await worker.call(Worker.publish_to_store, url, version)
 
     replay = shapes.replayed_routes(config, arch)
     decode = partial(text_of, setup.tokenizer)
-    sampler = FleetSampler(write, fleet, keeper, config.sglang, setup.stop_tokens, decode, replay)
+    sampler = FleetSampler(write, fleet, store_manager, config.sglang, setup.stop_tokens, decode, replay)
     cleanup.push_async_callback(sampler.close)
     return Engine(sampler, Pipeline, None)
 

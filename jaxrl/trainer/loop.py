@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from jaxrl.errors import Stopped
 from jaxrl.hosts.commands import Hosts
+from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.batches import make_batches
-from jaxrl.learner.companions import Companions
 from jaxrl.learner.packing import PackingSpec
 from jaxrl.losses import adapt_kl_coef
 from jaxrl.rollout.collection import Collection, Collector
@@ -129,7 +129,7 @@ class Loop:
             batches,
             seconds,
             epochs=config.algorithm.epochs,
-            critic=Companions.of(model, config).critic,
+            critic=AuxiliaryModels.of(model, config).critic,
             peak_tflops=config.telemetry.peak_tflops,
         )
         return metrics

@@ -16,8 +16,8 @@ from jaxrl.data.problems import Problems, load_problems
 from jaxrl.data.prompts import PromptRenderer
 from jaxrl.errors import UserError
 from jaxrl.kernels import grouped
-from jaxrl.learner import companions
-from jaxrl.learner.objective import check_objective
+from jaxrl.learner.auxiliary import check_auxiliary
+from jaxrl.learner.objectives import check_objective
 from jaxrl.planning import shapes
 from jaxrl.rewards.scoring import Scorer
 from jaxrl.rollout.chat import Chat
@@ -111,7 +111,7 @@ class Setup:
         self.stop_tokens = self._stop_tokens()
         if training:
             check_objective(self.config)
-            companions.check(self.model, self.config, self.tokenizer)
+            check_auxiliary(self.model, self.config, self.tokenizer.get_vocab())
 
     def _load_data(self, *, training: bool) -> None:
         config = self.config

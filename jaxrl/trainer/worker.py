@@ -12,10 +12,11 @@ from etils import epath
 from jaxrl.config import Config
 from jaxrl.data.text import text_of
 from jaxrl.errors import UserError
-from jaxrl.learner.companions import Companions, paths
-from jaxrl.learner.learner import Learner, describe_frozen, describe_others, describe_state
+from jaxrl.learner.auxiliary import AuxiliaryModels, weight_paths
+from jaxrl.learner.learner import Learner
 from jaxrl.learner.optimizer import TrainState
 from jaxrl.learner.packing import Batch
+from jaxrl.learner.state import describe_auxiliary, describe_frozen, describe_state
 from jaxrl.models import weights
 from jaxrl.models.source import Source
 from jaxrl.models.transformer import Params, Transformer
@@ -51,10 +52,10 @@ class Worker:
         self.monitor = self._cleanup.enter_context(MemoryMonitor(self._run_dir, config.telemetry.memory_period_ms))
         self.profiler = Profiler(self._run_dir, config.telemetry.profile_steps)
         self._cleanup.callback(self.profiler.stop)
-        described, companions = describe_state(model, config), Companions.of(model, config)
+        described, auxiliary = describe_state(model, config), AuxiliaryModels.of(model, config)
 
         def read(role: str, described: Params) -> Params:
-            return self._read(described, getattr(companions, role), Source(paths(config)[role]))
+            return self._read(described, getattr(auxiliary, role), Source(weight_paths(config)[role]))
 
         if start and resume:
             state = checkpoints.read_state(start, described)
@@ -63,7 +64,7 @@ class Worker:
                 read("critic", described.critic.params), weights.zeros(described.critic.adam)
             )
             state = TrainState(self._trained(start), weights.zeros(described.adam), critic)
-        others = {role: read(role, own) for role, own in describe_others(model, config).items()}
+        others = {role: read(role, own) for role, own in describe_auxiliary(model, config).items()}
         self._hold(spec, capacity, state, others)
         self.saver = checkpoints.Saver(self._run_dir, config.checkpoint)
 
@@ -84,7 +85,7 @@ class Worker:
         self._publisher = self._publisher or Publisher(self.model, url, config.weights.full_every, config.hosts.timeout)
         blocks = self._publisher.copy(self.learner.policy)
         if config.sglang.colocate:
-            self.learner.park()  # first, so that a whole version means that every host has left the GPUs
+            self.learner.offload()  # first, so that a whole version means that every host has left the GPUs
         return self._publisher.write(blocks, version)
 
     def stage(self, mini_batch: Batch) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.distributed import global_state  # a TPU pod renumbers `jax.process_index()`; this is the leader's 0
+from jax._src.distributed import global_state  # a TPU pod renumbers `jax.process_index()`; in this one, host 0 is 0
 
 from jaxrl.models.transformer import Params, Transformer
 from jaxrl.weights.blocks import describe_array, writing_sharding
@@ -19,10 +19,16 @@ _Blocks = dict[str, list[tuple[tuple[slice, ...], np.ndarray]]]
 
 
 class Publisher:
-    """`timeout` is how long host 0 waits for the others' writes after its own."""
+    """Writes this host's part of each version to the store at `url`.
+
+    In bfloat16, every `full_every`-th version is full and the others are deltas. After its own write, host 0 waits up
+    to `timeout` seconds for the other hosts', and then makes the version visible.
+    """
 
     def __init__(self, model: Transformer, url: str, full_every: int, timeout: float) -> None:
-        self._model, self._store, self._timeout = model, Store(url), timeout
+        self._model = model
+        self._store = Store(url)
+        self._timeout = timeout
         # Nearly every float32 weight changes in every step, so a delta would save little.
         self._full_every = full_every if model.layout.dtype == jnp.bfloat16 else 1
         self._casts = {
@@ -34,9 +40,12 @@ class Publisher:
         self._arrays: dict[str, Array] = {}
         self._thread = ThreadPoolExecutor(1, "weights")
         self._writing: Future[Manifest] | None = None
-        self._count, self._base = 0, ("", _Blocks())
+        self._versions_written = 0
+        self._last_version = ""
+        self._last_blocks: _Blocks = {}  # keeps_type only if the next version is a delta
 
     def publish(self, params: Params, version: str) -> Future[Manifest]:
+        """`copy`, then `write`."""
         return self.write(self.copy(params), version)
 
     def copy(self, params: Params) -> _Blocks:
@@ -55,51 +64,63 @@ class Publisher:
         return blocks
 
     def write(self, blocks: _Blocks, version: str) -> Future[Manifest]:
-        """In the background. On host 0, the result is set when the version is visible."""
+        """Starts to write `blocks` in the background. On host 0, the result is set when the version is visible."""
         self._writing = self._thread.submit(self._write, version, blocks)
-        if self._host:
+        if self._host != 0:
             self._writing.add_done_callback(_log_failure)
         return self._writing
 
     def _write(self, version: str, blocks: _Blocks) -> Manifest:
-        (base, before), whole, host = self._base, self._count % self._full_every == 0, self._host
-        manifest = Manifest(version, None if whole else base, self._arrays)
+        is_delta = self._next_is_delta()
+        manifest = Manifest(version, self._last_version if is_delta else None, self._arrays)
         for name, own in blocks.items():
-            array = self._store.open(manifest, name, create=host == 0)
+            array = self._store.open(manifest, name, create=self._host == 0)
             writes = []
             for i, (index, values) in enumerate(own):
-                # The difference of the bit patterns, modulo their size: exact, and nearly all 0 or ±1.
-                values = values if whole else as_bits(values) - as_bits(before[name][i][1])
+                if is_delta:
+                    # The difference of the bit patterns, modulo their size: exact, and nearly all 0 or ±1.
+                    values = as_bits(values) - as_bits(self._last_blocks[name][i][1])
                 writes.append(array[index].write(values, can_reference_source_data_indefinitely=True))
             for write in writes:
                 write.result()
-        self._count += 1
-        self._base = (version, blocks if self._count % self._full_every else {})
-        if host:
-            self._store.files.write(f"{version}/hosts/{host}", b"").result()
-        else:
+        self._versions_written += 1
+        self._last_version = version
+        self._last_blocks = blocks if self._next_is_delta() else {}
+        if self._host == 0:
             self._wait_for_other_hosts(version)
             self._store.commit(manifest)
+        else:
+            self._store.files.write(f"{version}/hosts/{self._host}", b"").result()
         return manifest
 
+    def _next_is_delta(self) -> bool:
+        return self._versions_written % self._full_every != 0
+
     def _wait_for_other_hosts(self, version: str) -> None:
-        deadline, late = time.monotonic() + self._timeout, set(range(1, jax.process_count()))
-        while late and (late := late - set(map(int, self._store.keys(f"{version}/hosts/")))):
+        deadline = time.monotonic() + self._timeout
+        late = set(range(1, jax.process_count()))
+        while late:
+            late -= {int(host) for host in self._store.keys(f"{version}/hosts/")}
+            if not late:
+                return
             if time.monotonic() > deadline:
                 raise StoreError(f"host {min(late)} did not write its part within {self._timeout:g} s (hosts.timeout)")
             time.sleep(0.05)
 
 
 def _log_failure(writing: Future[Manifest]) -> None:
-    """Host 0 will know only that this part is missing."""
+    """Logs a failed write where it happened. Host 0 will know only that this part is missing."""
     if error := writing.exception():
         logging.getLogger("jaxrl").error("Error: this host cannot write to weights.store: %s", error)
 
 
 def _cast(model: Transformer, name: str, value: jax.Array, a: jax.Array | None, b: jax.Array | None) -> jax.Array:
-    """Always a new array: training donates its own while this one is being written."""
+    """A weight as the servers get it: in the compute type, with LoRA's `a` and `b` merged in.
+
+    It is always a new array, because training donates its own while this one is being written.
+    """
     value = jax.device_put(value, jax.memory.Space.Device)
     if a is not None and b is not None:
         value = value + model.lora.scale * jnp.matmul(b, a, precision="highest")
-    kept = model.weights[name].precise or not jnp.issubdtype(value.dtype, jnp.floating)
-    return jnp.array(value, value.dtype if kept else model.layout.dtype, copy=True)
+    keeps_type = model.weights[name].precise or not jnp.issubdtype(value.dtype, jnp.floating)
+    return jnp.array(value, value.dtype if keeps_type else model.layout.dtype, copy=True)

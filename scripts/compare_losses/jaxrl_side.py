@@ -4,44 +4,69 @@ from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxrl import losses
 from jaxrl.config import AlgorithmConfig, Config, CriticConfig, ImportanceConfig, KLConfig
-from jaxrl.learner import advantages, objective
+from jaxrl.learner import advantages
+from jaxrl.learner.loss import PolicyOutputs, loss_sums, trajectory_weights
 from jaxrl.learner.packing import Batch, MicroBatch
+from jaxrl.learner.settings import StepSettings
+
+
+def settings_of(config: Config, x: SimpleNamespace) -> StepSettings:
+    config.rollout.samples_per_prompt = x.rewards.shape[1]
+    config.rollout.max_new_tokens = x.mask.shape[1]
+    return StepSettings.of(config)
 
 
 def batch_of(config: Config, x: SimpleNamespace) -> Batch:
     """All responses end to end, in one micro-batch."""
-    config.rollout.samples_per_prompt, config.rollout.max_new_tokens = x.rewards.shape[1], x.mask.shape[1]
-    numbers, offsets = jnp.indices(x.mask.shape)[0], (x.mask.cumsum(1) - 1) * x.mask
-    micro = MicroBatch(None, x.targets, x.mask, x.mask, numbers, numbers, offsets, x.sampler)
-    micro = micro._replace(old_logprobs=x.old, reference_logprobs=x.reference)
-    micro = jax.tree.map(lambda array: array.reshape(1, -1), micro._replace(old_values=x.old_values))
+    numbers = jnp.indices(x.mask.shape)[0]
+    micro = MicroBatch(
+        rows=None,
+        targets=x.targets,
+        loss_mask=x.mask,
+        real=x.mask,
+        trajectory=numbers,
+        sequence=numbers,
+        offset=jnp.where(x.mask, x.mask.cumsum(1) - 1, 0),
+        sampler_logprobs=x.sampler,
+        temperatures=jnp.zeros(x.mask.shape),
+        old_logprobs=x.old,
+        reference_logprobs=x.reference,
+        old_values=x.old_values,
+    )
+    micro = jax.tree.map(lambda array: array.reshape(1, -1), micro)
     return Batch(micro, 1, x.advantages, x.mask.sum(1), x.rewards.ravel(), kl_coef=config.kl.coef, on_policy=False)
 
 
-def loss(x: SimpleNamespace, kl: Any = None, importance: Any = None, **algorithm: Any) -> jax.Array:
-    config = Config(algorithm=AlgorithmConfig(**algorithm))
-    config.kl, config.importance = kl or config.kl, importance or config.importance
+def loss(
+    x: SimpleNamespace, kl: KLConfig | None = None, importance: ImportanceConfig | None = None, **algorithm: str | float
+) -> jax.Array:
+    config = Config(
+        algorithm=AlgorithmConfig(**algorithm), kl=kl or KLConfig(), importance=importance or ImportanceConfig()
+    )
+    settings = settings_of(config, x)
     batch = batch_of(config, x)
     logprobs = jnp.take_along_axis(jax.nn.log_softmax(x.logits), x.targets[..., None], -1).ravel()
     micro = jax.tree.map(lambda array: array[0], batch.micro)
-    sums = objective.loss_sums(config, batch, micro, logprobs, losses.entropy(x.logits).ravel(), {})
-    return sums["loss"] / objective.token_weights(config, batch, sums["rejected"])[1]
+    sums = loss_sums(settings, batch, micro, PolicyOutputs(logprobs, losses.entropy(x.logits).ravel()))
+    _, divisor = trajectory_weights(settings, batch.lengths - sums["rejected"])
+    return sums["loss"] / divisor
 
 
 def gae(x: SimpleNamespace, part: int) -> jax.Array:
+    """The advantages if `part` is 0, and the returns if it is 1."""
     config = Config(
         algorithm=AlgorithmConfig(advantage="gae", gamma=0.97, gae_lambda=0.9, whiten=True),
         kl=KLConfig(0.3, "k1", placement="reward"),
         critic=CriticConfig(enabled=True),
     )
-    return advantages.per_token(config, [batch_of(config, x)])[0][part] * x.mask.ravel()
+    return advantages.per_token(settings_of(config, x), [batch_of(config, x)])[0][part] * x.mask.ravel()
 
 
 def adapted(x: SimpleNamespace) -> jax.Array:
@@ -49,7 +74,8 @@ def adapted(x: SimpleNamespace) -> jax.Array:
     return jnp.array(list(accumulate(x.kls.tolist(), adapt, initial=0.3))[1:])
 
 
-GRPO, MASK = {"reduction": "trajectory_mean"}, ImportanceConfig("token", "mask", 0.5, 2.0)
+GRPO = {"reduction": "trajectory_mean"}
+MASK = ImportanceConfig("token", "mask", 0.5, 2.0)
 METHODS: dict[str, Callable[[SimpleNamespace], jax.Array]] = {
     "GRPO": partial(loss, **GRPO),
     "GRPO, k3": partial(loss, **GRPO, kl=KLConfig(0.3, "k3")),
@@ -80,7 +106,7 @@ METHODS: dict[str, Callable[[SimpleNamespace], jax.Array]] = {
 }
 
 
-def evaluate(name: str, arrays: dict[str, Any], *, gradient: bool) -> list[jax.Array]:
+def evaluate(name: str, arrays: dict[str, np.ndarray], *, gradient: bool) -> list[jax.Array]:
     """The method's value, then its gradient by the logits and the values."""
 
     def value(logits: jax.Array, values: jax.Array) -> jax.Array:

@@ -10,8 +10,8 @@ import torch
 Method = Callable[[SimpleNamespace], torch.Tensor]
 
 
-def answer(version: str, methods: Mapping[str, Method]) -> None:
-    """Reads the file that the first argument names, and writes the second."""
+def write_results(version: str, methods: Mapping[str, Method]) -> None:
+    """Runs `methods` on the arrays in the file that the first argument names, and saves the results in the second."""
     results = {"version": np.array(version)}
     for name, method in methods.items():
         x = SimpleNamespace(**{key: torch.tensor(value) for key, value in np.load(sys.argv[1]).items()})

@@ -13,21 +13,25 @@ from pathlib import Path
 import numpy as np
 from jaxrl_side import METHODS, evaluate
 
-HERE, TOLERANCE = Path(__file__).resolve().parent, 1e-5
+HERE = Path(__file__).resolve().parent
+TOLERANCE = 1e-5
+GROUPS = 4
+SAMPLES = 4
+LENGTH = 48
+VOCAB = 11
 
 
 def make_arrays(seed: int) -> dict[str, np.ndarray]:
-    """Far enough off policy to reach every clip and clamp, with unequal lengths and tool output."""
-    rng, groups, samples, length, vocab = np.random.default_rng(seed), 4, 4, 48, 11
-    shape = (groups * samples, length)
-    logits, targets = rng.normal(0, 2, (*shape, vocab)), rng.integers(vocab, size=shape)
+    """Inputs far enough off policy to reach every clip and clamp, with unequal lengths and tool output."""
+    rng = np.random.default_rng(seed)
+    shape = (GROUPS * SAMPLES, LENGTH)
+    logits = rng.normal(0, 2, (*shape, VOCAB))
+    targets = rng.integers(VOCAB, size=shape)
     logprobs = np.take_along_axis(logits, targets[..., None], -1)[..., 0] - np.log(np.exp(logits).sum(-1))
-    mask = np.arange(length) < rng.integers(1, length + 1, (len(logits), 1))
+    mask = np.arange(LENGTH) < rng.integers(1, LENGTH + 1, (len(logits), 1))
     mask[::3, 5:9] = False
-    old, old_values = (
-        logprobs + rng.normal(0, 0.7, shape) + rng.normal(0, 0.2, (len(logits), 1)),
-        rng.normal(size=shape),
-    )
+    old = logprobs + rng.normal(0, 0.7, shape) + rng.normal(0, 0.2, (len(logits), 1))
+    old_values = rng.normal(size=shape)
     noise = rng.normal(size=shape) * rng.uniform(0.05, 0.7, (len(logits), 1))
     noise[:, 0] = 0  # so that no mask takes a whole response, which the peers count in different ways
     floats = {
@@ -37,7 +41,7 @@ def make_arrays(seed: int) -> dict[str, np.ndarray]:
         "sampler": old + noise,
         "reference": logprobs + rng.normal(0, 1.5, shape),
         "advantages": rng.normal(size=len(logits)),
-        "rewards": rng.normal(size=(groups, samples)),
+        "rewards": rng.normal(size=(GROUPS, SAMPLES)),
         "old_values": old_values,
         "values": old_values + rng.normal(0, 0.6, shape),
         "returns": rng.normal(size=shape),
@@ -46,9 +50,10 @@ def make_arrays(seed: int) -> dict[str, np.ndarray]:
     return {name: array.astype(np.float32) for name, array in floats.items()} | {"targets": targets, "mask": mask}
 
 
-def ask(python: str, side: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def run_peer(python: str, side: str, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     with tempfile.TemporaryDirectory() as folder:
-        given, answered = Path(folder, "arrays.npz"), Path(folder, "results.npz")
+        given = Path(folder, "arrays.npz")
+        answered = Path(folder, "results.npz")
         np.savez(given, **arrays)
         result = subprocess.run([python, HERE / side, given, answered], capture_output=True, text=True)
         if result.returncode:
@@ -57,7 +62,7 @@ def ask(python: str, side: str, arrays: dict[str, np.ndarray]) -> dict[str, np.n
 
 
 def errors(name: str, arrays: dict[str, np.ndarray], peer: dict[str, np.ndarray]) -> list[float]:
-    """Of the value, then of the gradient. Empty where the peer has no such method."""
+    """The relative error of the value, then of the gradient. Empty where the peer has no such method."""
     theirs = [peer[key].ravel() for key in (f"value:{name}", f"gradient:{name}") if key in peer]
     ours = evaluate(name, arrays, gradient=len(theirs) > 1) if theirs else []
     return [float(np.abs(np.ravel(a) - b).max() / np.abs(b).max()) for a, b in zip(ours, theirs, strict=True)]
@@ -73,7 +78,7 @@ def main() -> None:
     if not any(sides.values()):
         parser.error("give --trl-python, --verl-python or both")
     arrays = make_arrays(arguments.seed)
-    peers = [ask(python, side, arrays) for side, python in sides.items() if python]
+    peers = [run_peer(python, side, arrays) for side, python in sides.items() if python]
     if unknown := {key.partition(":")[2] for peer in peers for key in peer} - {"", *METHODS}:
         raise SystemExit(f"jaxrl_side.py lacks: {', '.join(sorted(unknown))}.")
 
@@ -81,7 +86,8 @@ def main() -> None:
     print("|---" * (1 + len(peers)) + "|")
     found: list[float] = []
     for name in METHODS:
-        if any(row := [errors(name, arrays, peer) for peer in peers]):
+        row = [errors(name, arrays, peer) for peer in peers]
+        if any(row):
             print(f"| {name} |", " | ".join(", ".join(f"{error:.0e}" for error in cell) for cell in row), "|")
             found += [error for cell in row for error in cell]
     print(f"\nLargest of {len(found)} errors: {np.max(found):.1e}.")

@@ -3,15 +3,14 @@
 from collections import defaultdict
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import trl
-from peer import answer
+from peer import write_results
 from trl.experimental.gkd import GKDTrainer
 
 
-def grpo(x: SimpleNamespace, **changes: Any) -> torch.Tensor:
+def grpo(x: SimpleNamespace, **changes: str | float) -> torch.Tensor:
     entropy = torch.distributions.Categorical(logits=x.logits).entropy()
     trainer = {
         "_get_per_token_logps_and_entropies": lambda *_, **__: (x.logprobs, entropy, None),
@@ -59,7 +58,7 @@ def distill(x: SimpleNamespace) -> torch.Tensor:
 
 
 GSPO = {"loss_type": "grpo", "importance_sampling_level": "sequence"}
-answer(
+write_results(
     f"TRL {trl.__version__}",
     {
         "GRPO": partial(grpo, loss_type="grpo"),

@@ -3,12 +3,11 @@
 import math
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
 import verl
-from peer import answer
+from peer import write_results
 from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
 from verl.workers.config import ActorConfig
@@ -22,7 +21,7 @@ def policy(
     mode: str = "token-mean",
     clips: tuple[float, float] = (0.2, 0.2),
     dual_clip: float = math.inf,
-    **correction: Any,
+    **correction: str | float,
 ) -> torch.Tensor:
     config = ActorConfig(
         strategy="fsdp",
@@ -32,7 +31,8 @@ def policy(
         clip_ratio_high=clips[1],
         clip_ratio_c=min(dual_clip, 1e30),
     )
-    mask, weights = x.mask.float(), None
+    mask = x.mask.float()
+    weights = None
     if correction:
         found, mask, _ = compute_rollout_correction_and_rejection_mask(x.old, x.sampler, mask, **correction)
         weights = found.batch["rollout_is_weights"]
@@ -45,9 +45,10 @@ def with_kl(x: SimpleNamespace, estimator: str, mode: str = "token-mean") -> tor
     return policy(x, mode=mode) + 0.3 * core_algos.agg_loss(kl, x.mask.float(), mode)
 
 
-def of_groups(x: SimpleNamespace, estimator: str, **options: Any) -> torch.Tensor:
+def of_groups(x: SimpleNamespace, estimator: str, **options: bool) -> torch.Tensor:
     groups, samples = x.rewards.shape
-    rewards, index = x.rewards.reshape(-1, 1), np.arange(groups).repeat(samples)
+    rewards = x.rewards.reshape(-1, 1)
+    index = np.arange(groups).repeat(samples)
     return core_algos.get_adv_estimator_fn(estimator)(rewards, torch.ones_like(rewards), index, **options)[0]
 
 
@@ -60,7 +61,8 @@ def gae(x: SimpleNamespace, part: int) -> torch.Tensor:
 
 
 def adapted(x: SimpleNamespace) -> torch.Tensor:
-    controller, coefs = core_algos.AdaptiveKLController(0.3, 1.0, 100), []
+    controller = core_algos.AdaptiveKLController(0.3, 1.0, 100)
+    coefs = []
     for kl in x.kls.tolist():
         controller.update(kl, 32)
         coefs.append(controller.value)
@@ -68,7 +70,7 @@ def adapted(x: SimpleNamespace) -> torch.Tensor:
 
 
 MASK = {"rollout_is": "token", "rollout_rs": "token_k1", "rollout_rs_threshold": "0.5_2.0"}
-answer(
+write_results(
     f"verl {verl.__version__}",
     {
         "GRPO": partial(policy, mode=PER_TRAJECTORY),

@@ -5,7 +5,7 @@ import pytest
 from jaxrl.config.validation import config_warnings
 from jaxrl.errors import UserError
 from jaxrl.flags import load_config
-from jaxrl.learner.objective import importance_level
+from jaxrl.learner.settings import importance_level
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from jaxrl.hosts.process import configure_process
 from jaxrl.runs import lease
 from jaxrl.runs.run_folder import RunFolder
 from jaxrl.samplers.fleet.listing import Listing
-from jaxrl.weights.keeper import Keeper
+from jaxrl.weights.manager import StoreManager
 from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang.store import Reader, Store, new_version
 from tests import tiny
@@ -109,9 +109,9 @@ def the_trainer_sees_servers_come_change_and_go():
 def servers_read_whole_versions_and_deltas_and_a_new_trainer_starts_afresh():
     url, model = "gs://bucket/run/weights", tiny.model(dtype="bfloat16", data=2)
 
-    def publish(publisher, keeper, step):
+    def publish(publisher, store_manager, step):
         params = tiny.params(model, seed=step)
-        keeper.add(manifest := publisher.publish(params, new_version(step)).result())
+        store_manager.add(manifest := publisher.publish(params, new_version(step)).result())
         return manifest, jax.device_get(params)
 
     def check(reader, manifest, params):
@@ -120,8 +120,8 @@ def servers_read_whole_versions_and_deltas_and_a_new_trainer_starts_afresh():
         for (name, _), block in reader.blocks.items():
             np.testing.assert_array_equal(block, params[name].astype(block.dtype))
 
-    keeper, publisher = Keeper(url, "run"), Publisher(model, url, 25, 60)
-    (whole, first), (delta, second) = publish(publisher, keeper, 0), publish(publisher, keeper, 1)
+    store_manager, publisher = StoreManager(url, "run"), Publisher(model, url, 25, 60)
+    (whole, first), (delta, second) = publish(publisher, store_manager, 0), publish(publisher, store_manager, 1)
     assert (whole.base, delta.base) == (None, whole.version)
     boxes = {name: {tuple((0, size) for size in (*a.stack, *a.shape))} for name, a in whole.arrays.items()}
     check(server := Reader(whole.arrays, boxes), whole, first)
@@ -129,10 +129,10 @@ def servers_read_whole_versions_and_deltas_and_a_new_trainer_starts_afresh():
     check(Reader(whole.arrays, boxes), delta, second)  # a server that joins late
 
     with pytest.raises(UserError, match="belongs to another run"):
-        Keeper(url, "another")
-    keeper = Keeper(url, "run")
-    resumed, third = publish(Publisher(model, url, 25, 60), keeper, 2)
-    keeper.remove(keeper.unneeded([resumed.version]))
+        StoreManager(url, "another")
+    store_manager = StoreManager(url, "run")
+    resumed, third = publish(Publisher(model, url, 25, 60), store_manager, 2)
+    store_manager.remove(store_manager.unneeded([resumed.version]))
     assert Store(url).versions() == [resumed.version]
     check(server, resumed, third)
 

@@ -25,7 +25,7 @@ from jaxrl.config.validation import validate
 from jaxrl.data.types import Problem
 from jaxrl.errors import UserError
 from jaxrl.learner.batches import make_batches
-from jaxrl.learner.objective import check_objective
+from jaxrl.learner.objectives import BUILT_IN, check_objective
 from jaxrl.models.architecture import read_architecture
 from jaxrl.models.critic import Critic
 from jaxrl.planning import shapes
@@ -97,6 +97,8 @@ def scored_groups(config, policy, own_temperatures):
 
 
 class Both:
+    """The learner and the plain trainer, with the same weights, settings and groups."""
+
     def __init__(self, sequences=1, objective=None, own_temperatures=False, **sections):
         rollout = RolloutConfig(samples_per_prompt=3, max_new_tokens=NEW_TOKENS, temperature=0.7)
         if sequences > 1:
@@ -204,6 +206,19 @@ def test_responses_with_no_advantage_skip_the_model_and_change_nothing():
     both = Both(3, algorithm=algorithm, importance=ImportanceConfig("product", "clip", 0.5, 2.0))
     sampled = sum(attempt.trajectory.length for group in both.groups for attempt in group.attempts)
     assert both.step()["tokens/packed"] < 0.7 * sampled
+
+
+def test_an_objective_may_be_a_callable():
+    check_objective(Config(algorithm=AlgorithmConfig(objective=lambda tokens: -tokens.advantages * tokens.logprobs)))
+    with pytest.raises(UserError, match=r"<lambda> failed: AttributeError.*test_algorithms.py, line"):
+        check_objective(Config(algorithm=AlgorithmConfig(objective=lambda tokens: tokens.rewards)))
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_file_of_built_in_objectives_can_be_chosen(name):
+    config = Config(algorithm=AlgorithmConfig(objective=name))
+    validate(config)
+    check_objective(config)
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import optax
 import pytest
 
 from jaxrl.config import AlgorithmConfig, Config, KLConfig, MemoryConfig, OptimizerConfig
-from jaxrl.learner.learner import describe_state
 from jaxrl.learner.optimizer import TrainState, apply_gradients, learning_rate
 from jaxrl.learner.packing import pack
+from jaxrl.learner.state import describe_state
 from jaxrl.telemetry.compiles import CompileCounter
 from tests import tiny
 
@@ -102,7 +102,7 @@ def test_host_memory_changes_nothing(lora):
         memory = MemoryConfig(offload_optimizer=offload, offload_frozen=offload)
         trainer = tiny.learner(model, Config(kl=KLConfig(0.1), memory=memory))
         kl = [update(trainer, [batch_of(model, rate=1e-3)])[0]["kl"] for _ in range(2)]
-        held = jax.tree.leaves((trainer.state.adam.mu, trainer.frozen, trainer.others))
+        held = jax.tree.leaves((trainer.state.adam.mu, trainer.frozen, trainer.auxiliary_params))
         assert {array.sharding.memory_kind == "pinned_host" for array in held} == {offload}
         results.append((kl[1], trainer.state.params))
     assert lora or kl[0] == pytest.approx(0, abs=1e-6)

@@ -5,8 +5,8 @@ import pytest
 
 from jaxrl import losses
 from jaxrl.config import Config, ImportanceConfig, RolloutConfig
-from jaxrl.learner.objective import importance
-from jaxrl.learner.packing import MicroBatch
+from jaxrl.learner.loss import importance
+from jaxrl.learner.settings import StepSettings
 
 seeds = pytest.mark.parametrize("seed", range(5))
 
@@ -162,6 +162,6 @@ def test_rounding_noise_masks_long_responses_only_under_the_product(level, kept)
     """The sum of 4,096 errors of 0.012 has a deviation of 0.77, and lies within ln 2 with probability 0.63."""
     noise, numbers = np.random.default_rng(0).normal(0, 0.012, 256 * 4096), np.arange(256).repeat(4096)
     config = Config(rollout=RolloutConfig(max_staleness=1), importance=ImportanceConfig(level, "mask", low=0.5))
-    micro = MicroBatch(None, None, numbers >= 0, None, numbers, numbers, None, noise)
-    _, outside, _ = jax.jit(lambda micro: importance(config, micro, jnp.zeros(len(noise)), 256))(micro)
+    bounds = StepSettings.of(config).importance
+    _, outside = jax.jit(lambda *arrays: importance(bounds, *arrays, 256))(-noise, numbers >= 0, numbers)
     assert 1 - np.mean(outside) == pytest.approx(kept, abs=0.09 * (kept < 1))

@@ -8,8 +8,8 @@ import pytest
 
 from jaxrl.errors import UserError
 from jaxrl.flags import load_config
-from jaxrl.learner.companions import Companions
-from jaxrl.learner.learner import describe_frozen, describe_others, describe_state
+from jaxrl.learner.auxiliary import AuxiliaryModels
+from jaxrl.learner.state import describe_auxiliary, describe_frozen, describe_state
 from jaxrl.models import weights
 from jaxrl.models.source import architecture_of
 from jaxrl.planning import compiler, estimate, shapes
@@ -150,12 +150,14 @@ def test_what_stays_on_the_devices_is_what_the_trainer_allocates(tmp_path, setti
     config = load_config("dapo", [path, *flags(settings.replace("FOLDER", str(tmp_path)))])
     model = shapes.build_model(config, architecture_of(str(tmp_path)), jax.devices()[:8])
     spec = sampler_spec(config, model, 46, ())
-    found = estimate.estimate(config, model, Companions.of(model, config), shapes.packing_spec(config, model, 30), spec)
+    found = estimate.estimate(
+        config, model, AuxiliaryModels.of(model, config), shapes.packing_spec(config, model, 30), spec
+    )
     parts = {name: total / 8 for name, total in found.phases["rollout"].items()}
 
     state, frozen = describe_state(model, config), describe_frozen(model, config)
     resident = parts["weights"] + parts["optimizer"] + parts["frozen_weights"]
-    assert resident == pytest.approx(size((state, frozen, describe_others(model, config))), abs=8)
+    assert resident == pytest.approx(size((state, frozen, describe_auxiliary(model, config))), abs=8)
     devices = Devices(model, spec)
     devices.load(weights.zeros(state.params | frozen))
     assert (parts["sampler_weights"], parts["kv_cache"]) == (size(devices.weights), size(devices.cache))

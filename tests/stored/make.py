@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxrl import cli
-from jaxrl.weights.keeper import Keeper
+from jaxrl.weights.manager import StoreManager
 from jaxrl.weights.publisher import Publisher
 from tests import tiny, tiny_runs
 
@@ -85,7 +85,7 @@ def main(folder):
     Path("atari.json").write_text(json.dumps(sums, indent=2) + "\n")
 
     model = tiny.model(changes=SIZES, dtype="bfloat16")
-    publisher = Publisher(model, Keeper("weights", "").url, 25, 10)
+    publisher = Publisher(model, StoreManager("weights", "").url, 25, 10)
     for step, version in enumerate(VERSIONS):
         publisher.publish({name: published(w.shape, step) for name, w in model.weights.items()}, version).result()
     for marker in Path().rglob("commit_success.txt"):  # Orbax notes the full path, and never reads it

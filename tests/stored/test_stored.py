@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from jaxrl import cli
 from jaxrl.errors import UserError
 from jaxrl.runs import checkpoints, run_folder
-from jaxrl.weights.keeper import Keeper
+from jaxrl.weights.manager import StoreManager
 from jaxrl_sglang import store
 from tests import tiny_runs
 from tests.stored import make
@@ -98,4 +98,4 @@ def test_a_newer_store_is_refused():
     with pytest.raises(store.StoreError, match=f"has format {store.FORMAT + 1}"):
         store.Store("weights").manifest(make.VERSIONS[1])
     with pytest.raises(UserError, match=f"has format {store.FORMAT + 1}"):
-        Keeper("weights", "")
+        StoreManager("weights", "")

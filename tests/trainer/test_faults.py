@@ -30,11 +30,11 @@ from jaxrl.hosts.process import configure_process
 from jaxrl.runs import checkpoints
 from jaxrl.runs.run_folder import RunFolder
 from jaxrl.samplers.fleet.client import Fleet
-from jaxrl.samplers.fleet.member import Orders
+from jaxrl.samplers.fleet.member import DesiredState
 from jaxrl.samplers.fleet.sampler import FleetSampler
 from jaxrl.telemetry.trackers import background
 from jaxrl.telemetry.trackers.wandb import WandbTracker
-from jaxrl.weights.keeper import Keeper
+from jaxrl.weights.manager import StoreManager
 from jaxrl.weights.publisher import Publisher
 from tests import tiny, tiny_runs
 from tests.launch.bucket import serving
@@ -218,16 +218,16 @@ def test_a_full_disk_during_a_log_is_named_and_what_it_tore_is_rolled_back(run, 
 
 def test_a_full_weight_store_stops_the_run_and_shows_no_half_version(tmp_path):
     """The loop saves on any `Stopped`, as on Ctrl-C."""
-    model, keeper = tiny.model(changes=make.SIZES), Keeper(str(tmp_path), "")
-    publisher = Publisher(model, keeper.url, 25, 10)
+    model, store_manager = tiny.model(changes=make.SIZES), StoreManager(str(tmp_path), "")
+    publisher = Publisher(model, store_manager.url, 25, 10)
     blocks = publisher.copy(tiny.params(model))
 
     async def call(url, version):
         return publisher.write(blocks, version)
 
     async def publish():
-        async with Fleet(list, Orders(keeper.url, print, True), SGLangConfig()) as fleet:
-            sampler = FleetSampler(call, fleet, keeper, SGLangConfig(), (0,), str)
+        async with Fleet(list, DesiredState(store_manager.url, print, True), SGLangConfig()) as fleet:
+            sampler = FleetSampler(call, fleet, store_manager, SGLangConfig(), (0,), str)
             with full_disk(2000):
                 await sampler.publish(0)
                 await sampler.ready(0)

@@ -12,7 +12,7 @@ import tensorstore as ts
 from jaxrl.errors import UserError
 from jaxrl.models import weights
 from jaxrl.models.source import stored_tensors
-from jaxrl.weights.keeper import Keeper
+from jaxrl.weights.manager import StoreManager
 from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang.store import Reader, Store, StoreError, new_version
 from tests import tiny, tiny_deepseek
@@ -122,23 +122,23 @@ def test_a_version_that_is_not_whole_cannot_be_read(history, copy, damage):
 
 def test_only_what_a_needed_version_is_built_from_is_kept(history, copy):
     manifests = [manifest for manifest, _ in history[2]]
-    names, keeper = [manifest.version for manifest in manifests], Keeper(str(copy), "")
+    names, store_manager = [manifest.version for manifest in manifests], StoreManager(str(copy), "")
     (copy / "notes").mkdir()
     (copy / "notes" / "mine.txt").write_text("not jaxrl's")
-    assert keeper.unneeded([]) == set(names)
+    assert store_manager.unneeded([]) == set(names)
     for manifest in manifests:
-        keeper.add(manifest)
-    keeper.remove(keeper.unneeded([names[4], names[1], None]))
+        store_manager.add(manifest)
+    store_manager.remove(store_manager.unneeded([names[4], names[1], None]))
     assert Store(str(copy)).versions() == [names[0], names[1], names[3], names[4]]
-    keeper.remove(keeper.unneeded([names[4]]))
+    store_manager.remove(store_manager.unneeded([names[4]]))
     assert {path.name for path in copy.iterdir()} == {names[3], names[4], "store.json", "notes"}
 
 
 def test_two_runs_cannot_share_a_store(tmp_path):
-    Keeper(str(tmp_path), "/runs/a")
-    Keeper(str(tmp_path), "/runs/a")
+    StoreManager(str(tmp_path), "/runs/a")
+    StoreManager(str(tmp_path), "/runs/a")
     with pytest.raises(UserError, match=r"belongs to another run \(/runs/a\)"):
-        Keeper(str(tmp_path), "/runs/b")
+        StoreManager(str(tmp_path), "/runs/b")
 
 
 def test_adapters_are_merged_and_the_copy_outlives_the_trainers_buffers(tmp_path):

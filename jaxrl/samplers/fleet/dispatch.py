@@ -23,69 +23,85 @@ class _Waiter:
 
 
 class Dispatcher:
+    """Queues requests, and grants each a place on a server. `concurrency` is the most that one server takes."""
+
     def __init__(self, concurrency: int) -> None:
         self._long_queue = concurrency // 4  # beyond this, a server with room takes a group over
         self._members: list[Member] = []
-        self._unplaced: list[_Waiter] = []
+        self._unassigned: list[_Waiter] = []  # a heap, like each server's queue
         self._queues: dict[Member, list[_Waiter]] = defaultdict(list)
-        self._homes: dict[Hashable, Member] = {}
+        self._assignments: dict[Hashable, Member] = {}  # the server of each group
         self._failure: Exception | None = None
 
     @asynccontextmanager
     async def place(self, group: Hashable, ticket: int, avoid: Collection[Member] = ()) -> AsyncIterator[Member]:
-        """Room for one request on a server with the newest weights. An earlier `ticket` is served first."""
+        """Holds a place for one request on a server with the newest weights.
+
+        An earlier `ticket` is served first. A server in `avoid` is used only if there is no other.
+        """
         waiter = _Waiter(ticket, group, avoid, asyncio.get_running_loop().create_future())
-        heapq.heappush(self._unplaced, waiter)
+        heapq.heappush(self._unassigned, waiter)
         self._dispatch()
         try:
             yield await waiter.granted
         finally:
             if waiter.granted.done() and not waiter.granted.cancelled() and not waiter.granted.exception():
-                waiter.granted.result().reserve(-1)
+                waiter.granted.result().unreserve()
                 self._dispatch()
 
     def update(self, members: list[Member], failure: Exception | None) -> None:
-        """`members` are those that work, or will in a moment."""
-        self._members, self._failure = members, failure
+        """Sets the servers that work, or will in a moment. With a `failure`, every waiting request raises it."""
+        self._members = members
+        self._failure = failure
         for member in [member for member in self._queues if failure or member not in members]:
-            self._unplaced += self._queues.pop(member)
-            heapq.heapify(self._unplaced)
+            self._unassigned += self._queues.pop(member)
+            heapq.heapify(self._unassigned)
         self._dispatch()
 
-    def forget_homes(self) -> None:
-        """New weights empty every cache."""
-        self._homes = {}
+    def forget_assignments(self) -> None:
+        """Lets every group go to any server again, since new weights empty every cache."""
+        self._assignments = {}
 
     def _dispatch(self) -> None:
-        while self._failure and self._unplaced:
-            if not (granted := self._unplaced.pop().granted).done():
-                granted.set_exception(self._failure)
-        members, queues = self._members, self._queues
-        share = (len(self._unplaced) + sum(map(self._load, members))) / max(1, len(members))
-        while not self._failure:
-            for member in members:
-                while queues[member] and member.open:
-                    if not (granted := heapq.heappop(queues[member]).granted).done():
-                        member.reserve()
-                        granted.set_result(member)
-            free = [member for member in members if member.open and member.in_flight < share]
+        if self._failure:
+            while self._unassigned:
+                waiter = self._unassigned.pop()
+                if not waiter.granted.done():
+                    waiter.granted.set_exception(self._failure)
+            return
+        requests = len(self._unassigned) + sum(map(self._load, self._members))
+        even_share = requests / max(1, len(self._members))
+        while True:
+            self._grant_places()
+            free = [member for member in self._members if member.has_room and member.in_flight < even_share]
             if not free:
                 return
             idlest = min(free, key=self._load)
-            if self._unplaced:
-                waiter = heapq.heappop(self._unplaced)
-                home = self._homes.get(waiter.group)
-                home = home if home in members else idlest
+            if self._unassigned:
+                waiter = heapq.heappop(self._unassigned)
+                previous = self._assignments.get(waiter.group)
+                self._assign(waiter, previous if previous and previous in self._members else idlest)
             else:
-                longest = max(queues.values(), key=len)
+                longest = max(self._queues.values(), key=len)
                 if len(longest) <= self._long_queue or idlest in longest[0].avoid:
                     return
-                waiter, home = heapq.heappop(longest), idlest
-            assert home
-            if home in waiter.avoid:
-                home = min((member for member in members if member not in waiter.avoid), key=self._load, default=home)
-            self._homes[waiter.group] = home
-            heapq.heappush(queues[home], waiter)
+                self._assign(heapq.heappop(longest), idlest)
+
+    def _grant_places(self) -> None:
+        for member in self._members:
+            queue = self._queues[member]
+            while queue and member.has_room:
+                waiter = heapq.heappop(queue)
+                if not waiter.granted.done():  # it is done if its request was cancelled
+                    member.reserve()
+                    waiter.granted.set_result(member)
+
+    def _assign(self, waiter: _Waiter, member: Member) -> None:
+        if member in waiter.avoid:
+            others = (other for other in self._members if other not in waiter.avoid)
+            member = min(others, key=self._load, default=member)
+        self._assignments[waiter.group] = member
+        heapq.heappush(self._queues[member], waiter)
 
     def _load(self, member: Member) -> int:
         return member.in_flight + len(self._queues[member])

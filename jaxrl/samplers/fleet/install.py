@@ -15,6 +15,7 @@ log = logging.getLogger("jaxrl")
 
 
 def environment() -> Path:
+    """The folder of the virtual environment."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl" / "sglang"
 
 
@@ -25,8 +26,9 @@ def installed_kind() -> str | None:
 
 
 def install(*, cpu: bool) -> None:
-    """Running it again brings the plugin up to date."""
-    folder, plugin = environment(), Path(jaxrl_sglang.__file__).parent
+    """Installs SGLang and the plugin. Running it again brings the plugin up to date."""
+    folder = environment()
+    plugin = Path(jaxrl_sglang.__file__).parent
     sglang = f"sglang=={jaxrl_sglang.SGLANG_VERSION}"
     pip = [str(folder / "bin" / "python"), "-m", "pip", "install", "--no-compile"]
     log.info("Installing %s for a %s into %s. It is several gigabytes.", sglang, "CPU" if cpu else "GPU", folder)
@@ -34,7 +36,9 @@ def install(*, cpu: bool) -> None:
     _run([sys.executable, "-m", "venv", str(folder)])
     if cpu:
         _run([*pip, "--requirement", str(plugin / "requirements-cpu.txt")])
-    _run([*pip, *["--no-deps"] * cpu, sglang])
+        _run([*pip, "--no-deps", sglang])
+    else:
+        _run([*pip, sglang])
     with tempfile.TemporaryDirectory() as scratch:  # pip builds in the source folder, which may be read-only
         _run([*pip, shutil.copytree(str(plugin), f"{scratch}/plugin")])
     (folder / "kind").write_text("cpu" if cpu else "gpu")

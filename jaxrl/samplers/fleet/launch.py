@@ -21,11 +21,14 @@ _CPU_CACHE_TOKENS = 16384
 
 
 def starts_servers(config: Config) -> bool:
+    """Whether a run starts its own servers, having been given none."""
     return config.rollout.engine == "sglang" and not config.rollout.urls and not config.rollout.urls_file
 
 
 def visible_gpus() -> list[str]:
-    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    """This process's GPUs, as CUDA_VISIBLE_DEVICES names them, found without starting CUDA."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is not None:
         return [gpu.strip() for gpu in listed.split(",") if gpu.strip() not in ("", "-1")]
     try:
         pynvml.nvmlInit()
@@ -36,21 +39,26 @@ def visible_gpus() -> list[str]:
 
 @dataclass(frozen=True)
 class Launch:
+    """How to start a run's servers on this machine."""
+
     config: Config
     python: str
     gpus: list[str]  # of all replicas; none on a CPU
-    arguments: list[str]
+    arguments: list[str]  # `sglang.args`, split
 
     @staticmethod
     def plan(config: Config, *, beside_trainer: bool) -> "Launch":
-        """Refuses what cannot start. Call it before JAX starts: it keeps JAX off the servers' GPUs."""
-        sglang, gpus = config.sglang, visible_gpus()
+        """Chooses the servers' GPUs, and refuses settings that cannot start.
+
+        Call it before JAX starts: it hides those GPUs from JAX, unless they are shared with the trainer.
+        """
+        sglang = config.sglang
+        gpus = visible_gpus()
         if sglang.python and not shutil.which(sglang.python):
             raise UserError(f"sglang.python {sglang.python!r} is not a program.")
         if not sglang.python and not installed_kind():
-            raise UserError(
-                f"SGLang is not installed. Run `jaxrl install-sglang{' --cpu' * (not gpus)}`, or set rollout.urls."
-            )
+            command = "jaxrl install-sglang" if gpus else "jaxrl install-sglang --cpu"
+            raise UserError(f"SGLang is not installed. Run `{command}`, or set rollout.urls.")
         try:
             arguments = shlex.split(sglang.args)
         except ValueError as error:
@@ -59,25 +67,31 @@ class Launch:
             raise UserError(
                 "Settings are saved and logged, so keep keys out of sglang.args. Set JAXRL_SGLANG_ADMIN_KEY."
             )
-        gpus = gpus if sglang.python or installed_kind() == "gpu" else []
-        needed, apart = sglang.replicas * sglang.tensor, beside_trainer and not sglang.colocate
-        if gpus and len(gpus) < needed + apart:
+        if not sglang.python and installed_kind() != "gpu":
+            gpus = []
+        needed = sglang.replicas * sglang.tensor
+        trainer_needs_own = beside_trainer and not sglang.colocate
+        demand = f"sglang.replicas x sglang.tensor is {needed} GPU(s)"
+        if gpus and trainer_needs_own and len(gpus) <= needed:
             raise UserError(
-                f"sglang.replicas x sglang.tensor is {needed} GPU(s){', and the trainer needs one more' * apart}, but "
-                f"this machine has {len(gpus)}.{' Set sglang.colocate to share them.' * apart}"
+                f"{demand}, and the trainer needs one more, but this machine has {len(gpus)}. "
+                "Set sglang.colocate to share them."
             )
+        if gpus and len(gpus) < needed:
+            raise UserError(f"{demand}, but this machine has {len(gpus)}.")
         if gpus and beside_trainer and config.hosts.coordinator:
             raise UserError(
                 "With several hosts, run `jaxrl fleet` on each node and set rollout.urls_file. "
                 "On one node, clear hosts.coordinator."
             )
-        if gpus and apart:
+        if gpus and trainer_needs_own:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[:-needed])
         return Launch(config, sglang.python or str(environment() / "bin" / "python"), gpus[-needed:], arguments)
 
     def command(self, model: str, host: str, port: int, longest_sequence: int) -> list[str]:
-        """No seed is given: servers that shared one would give the same samples."""
-        config, sglang = self.config, self.config.sglang
+        """A server's command line. It has no seed: servers that shared one would give the same samples."""
+        config = self.config
+        sglang = config.sglang
         flags = {"model-path": model, "host": host, "port": port, "dtype": config.model.dtype}
         flags |= {"tp-size": sglang.tensor, "ep-size": sglang.expert}
         if sglang.dummy_load:
@@ -99,9 +113,10 @@ class Launch:
         ]
 
     def environment(self, replica: int, rendezvous: str) -> dict[str, str]:
+        """A server's environment variables. `rendezvous` is a file through which its ranks find each other."""
         tensor = self.config.sglang.tensor
         # Unless told, SGLang finds its address by way of a public one, and torch listens on every interface.
-        own = {
+        required = {
             "SGLANG_HOST_IP": "127.0.0.1",
             NARROW_ROUTES_VARIABLE: "1",
             "GLOO_SOCKET_IFNAME": "lo",
@@ -113,9 +128,11 @@ class Launch:
         # Otherwise glibc maps and faults in fresh memory for every chunk that is read from the store.
         defaults = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
         if not self.gpus:
-            own |= {"SGLANG_PLATFORM": CPU_PLATFORM, "TORCHDYNAMO_DISABLE": "1"}
+            required |= {"SGLANG_PLATFORM": CPU_PLATFORM, "TORCHDYNAMO_DISABLE": "1"}
             # SGLang wants a list of cores for each rank, though this platform does not bind to them.
-            own["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * tensor)
-            ranks = self.config.sglang.replicas * tensor * (2 if self.config.rollout.max_staleness else 1)
+            required["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * tensor)
+            ranks = self.config.sglang.replicas * tensor
+            if self.config.rollout.max_staleness:
+                ranks *= 2  # half the cores are left to the trainer, which runs at the same time
             defaults["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // ranks))
-        return defaults | dict(os.environ) | own
+        return defaults | dict(os.environ) | required

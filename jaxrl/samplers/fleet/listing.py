@@ -14,19 +14,25 @@ log = logging.getLogger("jaxrl")
 
 
 class Listing:
-    """The first reading refuses a bad file. Later ones keep the last good list, so that a typo cannot end a run."""
+    """When called, gives the `fixed` URLs and those in the files that match `pattern` now.
+
+    The first reading refuses a bad file. Later ones keep the last good list, so that a typo cannot end a run.
+    """
 
     def __init__(self, fixed: tuple[str, ...], pattern: str) -> None:
-        self._fixed, self._pattern, self._complaint = fixed, pattern, ""
+        self._fixed = fixed
+        self._pattern = pattern
+        self._last_error = ""  # so that each is logged once
         self._urls = self._read()
 
     def __call__(self) -> list[str]:
         try:
-            self._urls, self._complaint = self._read(), ""
+            self._urls = self._read()
+            self._last_error = ""
         except UserError as error:
-            if str(error) != self._complaint:
+            if str(error) != self._last_error:
                 log.warning("%s The list of servers stays as it was.", error)
-            self._complaint = str(error)
+            self._last_error = str(error)
         return self._urls
 
     def _read(self) -> list[str]:

@@ -16,11 +16,14 @@ from jaxrl.samplers.fleet.launch import Launch
 
 log = logging.getLogger("jaxrl")
 
-_YOUNG = 600.0  # seconds of service, after which a death no longer counts against a server
+_STABLE_SECONDS = 600.0  # after this long in service, a server's earlier deaths no longer count against it
 
 
 class LocalServers(ExitStack):
-    """`first_port` 0 takes free ports. Logs go to `logs`, or with None to this process's own standard error."""
+    """Runs `sglang.replicas` servers for as long as the context lasts, each watched by a thread.
+
+    A `first_port` of 0 takes free ports. Logs go to the folder `logs`, or with None to this process's standard error.
+    """
 
     def __init__(
         self,
@@ -32,11 +35,13 @@ class LocalServers(ExitStack):
         first_port: int = 0,
     ) -> None:
         super().__init__()
-        self._launch, self._logs, self._host = launch, logs, host
+        self._launch = launch
+        self._logs = logs
+        self._host = host
         self.ports = _free_ports(host, first_port, launch.config.sglang.replicas)
         self._commands = [launch.command(str(model), host, port, longest_sequence) for port in self.ports]
-        self._given_up: dict[int, str] = {}
-        self._never_started = ""
+        self._given_up: dict[int, str] = {}  # the reason, by replica
+        self._never_started = ""  # the reason, if a server died before it first listened
         self._closing = threading.Event()
 
     def __enter__(self) -> "LocalServers":
@@ -48,38 +53,34 @@ class LocalServers(ExitStack):
         return self
 
     def urls(self, name: str = "127.0.0.1") -> list[str]:
-        """Of the servers that run or will run again."""
+        """The addresses of the servers that run or will run again. Raises `Stopped` if they cannot."""
         if self._never_started or len(self._given_up) == len(self.ports):
             raise Stopped(f"Error: {self._never_started or self._given_up[0]}")
         return [f"http://{name}:{port}" for replica, port in enumerate(self.ports) if replica not in self._given_up]
 
     def _supervise(self, replica: int) -> None:
-        port, deaths, allowed = self.ports[replica], 0, self._launch.config.sglang.restarts
+        """Runs one server, and restarts it until `sglang.restarts` is used up."""
+        restarts = self._launch.config.sglang.restarts
         file = self._logs / f"server_{replica}.log" if self._logs else None
-        first = True
+        deaths = 0
         while True:
             code, served = self._run(replica, file)
             if self._closing.is_set():
                 return
-            story = f"SGLang on port {port} exited with code {code}"
-            tail = (
-                f" The end of {file}:\n" + "\n".join(file.read_text(errors="replace").splitlines()[-12:])
-                if file
-                else ""
-            )
-            deaths = 1 if (served or 0) > _YOUNG else deaths + 1
-            if first and served is None:
-                self._never_started = f"{story} before it started.{tail}"
+            exited = f"SGLang on port {self.ports[replica]} exited with code {code}"
+            if deaths == 0 and served is None:
+                self._never_started = f"{exited} before it started.{_log_tail(file)}"
                 return
-            if deaths > allowed:
-                self._given_up[replica] = f"{story}, and sglang.restarts={allowed} is used up.{tail}"
+            was_stable = served is not None and served > _STABLE_SECONDS
+            deaths = 1 if was_stable else deaths + 1
+            if deaths > restarts:
+                self._given_up[replica] = f"{exited}, and sglang.restarts={restarts} is used up.{_log_tail(file)}"
                 log.warning(self._given_up[replica])
                 return
-            first = False
-            log.warning("%s. Starting it again.", story)
+            log.warning("%s. Starting it again.", exited)
 
     def _run(self, replica: int, file: Path | None) -> tuple[int, float | None]:
-        """Returns the exit code, and for how long the server listened, if it did."""
+        """Runs a server until it ends. Returns its exit code, and for how many seconds it listened, if it did."""
         with ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory())
             if file:
@@ -94,14 +95,20 @@ class LocalServers(ExitStack):
                 stderr=output,
                 start_new_session=True,
             )
-            since = None
+            listening_since = None
             with process:
                 while process.poll() is None and not self._closing.wait(0.2):
-                    if since is None and _listening(self._host, self.ports[replica]):
-                        since = time.monotonic()
+                    if listening_since is None and _listening(self._host, self.ports[replica]):
+                        listening_since = time.monotonic()
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)  # its workers too, which would keep the GPUs
-            return process.returncode, since and time.monotonic() - since
+            return process.returncode, None if listening_since is None else time.monotonic() - listening_since
+
+
+def _log_tail(file: Path | None) -> str:
+    if file is None:
+        return ""
+    return f" The end of {file}:\n" + "\n".join(file.read_text(errors="replace").splitlines()[-12:])
 
 
 def _listening(host: str, port: int) -> bool:
@@ -111,9 +118,11 @@ def _listening(host: str, port: int) -> bool:
 
 
 def _free_ports(host: str, first: int, count: int) -> list[int]:
+    """`count` ports from `first` on, or any if that is 0. Refuses ports that are in use."""
+    ports = range(first, first + count) if first else [0] * count
     with ExitStack() as held:
         try:
-            sockets = [held.enter_context(socket.create_server((host, first and first + i))) for i in range(count)]
+            sockets = [held.enter_context(socket.create_server((host, port))) for port in ports]
         except (OSError, OverflowError) as error:
             raise UserError(f"Cannot listen on {host}, from port {first}: {error}") from None
         return [opened.getsockname()[1] for opened in sockets]

@@ -13,60 +13,88 @@ from jaxrl.samplers.fleet.server import Reply, Request, Server, ServerFault, Uns
 
 log = logging.getLogger("jaxrl")
 
+# In seconds.
 _PROBE_EVERY = 2.0
+_SHORTEST_BACKOFF = 0.5
 _LONGEST_BACKOFF = 30.0
 
 
 @dataclass
-class Orders:
-    """What every server should be doing."""
+class DesiredState:
+    """What every server should be doing. The fleet changes it, and each `Member` follows it."""
 
-    store: str
-    check: Callable[[dict[str, Any]], None]  # raises `Unsuitable` at a server's description
-    partial: bool
-    version: str | None = None  # the newest whole one
-    released: bool = False
+    store: str  # the weight store's URL
+    check: Callable[[dict[str, Any]], None]  # given a server's description, raises `Unsuitable` if it cannot be used
+    partial: bool  # new weights interrupt running requests
+    version: str | None = None  # the newest that is completely written
+    released: bool = False  # the server's GPU memory is left to the trainer
 
 
 class Member:
-    """`changed` is called whenever what this member can do has changed."""
+    """One server of the fleet, with a task that joins it, probes it and loads its weights.
 
-    def __init__(self, server: Server, orders: Orders, config: SGLangConfig, changed: Callable[[], None]) -> None:
-        self.server, self._orders, self._config, self._changed = server, orders, config, changed
-        self.fault: ServerFault | None = None  # the latest, until the server has proved itself again
-        self.joined = self.released = self.ever_loaded = False
-        self.version: str | None = None
-        self.loading: str | None = None
+    `on_change` is called whenever what the server can do has changed.
+    """
+
+    def __init__(
+        self, server: Server, desired: DesiredState, config: SGLangConfig, on_change: Callable[[], None]
+    ) -> None:
+        self.server = server
+        self.joined = False  # it has passed the checks, and not failed since
+        self.fault: ServerFault | None = None  # the latest, until the server has recovered
+        self.released = False
+        self.version: str | None = None  # of the weights that it holds
+        self.loading: str | None = None  # the version that it is reading from the store
         self.in_flight = 0
-        self.wake = asyncio.Event()
+        self.wake = asyncio.Event()  # set when the desired state changes
+        self._desired = desired
+        self._config = config
+        self._on_change = on_change
+        self._ever_joined = False
+        self._ever_loaded = False
         self._requests: set[asyncio.Task[Reply]] = set()
-        self._faults: asyncio.Queue[ServerFault] = asyncio.Queue()
-        self._idle, self._idle_since, self._ever_joined = 0.0, time.monotonic(), False
-        self.task = asyncio.create_task(self._tend())
+        self._request_faults: asyncio.Queue[ServerFault] = asyncio.Queue()
+        self._idle_seconds = 0.0
+        self._idle_counted_at = time.monotonic()
+        self.task = asyncio.create_task(self._supervise())
 
     @property
     def current(self) -> bool:
-        orders = self._orders
-        return self.joined and self.released == orders.released and (self.released or self.version == orders.version)
+        """Whether the server is in the desired state."""
+        if not self.joined or self.released != self._desired.released:
+            return False
+        return self.released or self.version == self._desired.version
 
     @property
-    def open(self) -> bool:
+    def has_room(self) -> bool:
+        """Whether the server can take another request now."""
         return self.current and self.version is not None and self.in_flight < self._config.concurrency
 
-    def reserve(self, change: int = 1) -> None:
-        self.take_idle_time(keep=True)
-        self.in_flight += change
+    @property
+    def refuses_weights(self) -> bool:
+        """Whether the server has never loaded a version, and last answered that the request was bad."""
+        return not self._ever_loaded and self.fault is not None and self.fault.status == 400
 
-    def take_idle_time(self, *, keep: bool = False) -> float:
-        """Seconds with no request in flight, since it was last taken."""
-        now = time.monotonic()
-        idle = self._idle + (0 if self.in_flight else now - self._idle_since)
-        self._idle, self._idle_since = idle if keep else 0.0, now
-        return idle
+    def reserve(self) -> None:
+        """Takes a place for one request."""
+        self._count_idle_time()
+        self.in_flight += 1
+
+    def unreserve(self) -> None:
+        self._count_idle_time()
+        self.in_flight -= 1
+
+    def take_idle_time(self) -> float:
+        """Seconds with no request in flight, since the last call."""
+        self._count_idle_time()
+        seconds = self._idle_seconds
+        self._idle_seconds = 0.0
+        return seconds
 
     async def generate(self, request: Request) -> Reply:
-        """Uses a place that has been reserved. Raises `ServerFault` if the server fails or is dropped meanwhile."""
-        expected, task = self.version, asyncio.create_task(self.server.generate(request))
+        """Sends a request in a reserved place. Raises `ServerFault` if the server fails or is dropped meanwhile."""
+        expected = self.version
+        task = asyncio.create_task(self.server.generate(request))
         self._requests.add(task)
         try:
             reply = await task
@@ -76,37 +104,67 @@ class Member:
         except ServerFault as fault:
             if self.joined:
                 self.joined = False
-                self._faults.put_nowait(fault)
+                self._request_faults.put_nowait(fault)
             raise
         except asyncio.CancelledError:
-            if asyncio.current_task().cancelling():  # type: ignore[union-attr]
+            caller = asyncio.current_task()
+            if caller and caller.cancelling():
                 raise
             raise ServerFault(str(self.fault or "it left the list")) from None
         finally:
             self._requests.discard(task)
 
-    async def _tend(self) -> None:
+    def _count_idle_time(self) -> None:
+        now = time.monotonic()
+        if not self.in_flight:
+            self._idle_seconds += now - self._idle_counted_at
+        self._idle_counted_at = now
+
+    async def _supervise(self) -> None:
+        """Joins the server and serves until a fault, again and again."""
         backoff = 0.0
         try:
             while True:
-                started, boot = time.monotonic(), None
+                started = time.monotonic()
+                boot = None
                 try:
-                    await self._serve(boot := await self._join())
+                    boot = await self._join()
+                    await self._serve(boot)
                 except ServerFault as fault:
                     self._drop(fault)
                 # One that is only absent is cheap to ask. One that joins and fails must not take every request.
-                flapping = boot or isinstance(self.fault, Unsuitable)
-                young = time.monotonic() - started < _LONGEST_BACKOFF
-                backoff = min(2 * backoff + 0.5, _LONGEST_BACKOFF) if flapping and young else 0.5
+                answered = boot or isinstance(self.fault, Unsuitable)
+                if answered and time.monotonic() - started < _LONGEST_BACKOFF:
+                    backoff = min(2 * backoff + _SHORTEST_BACKOFF, _LONGEST_BACKOFF)
+                else:
+                    backoff = _SHORTEST_BACKOFF
                 await asyncio.sleep(backoff)
         finally:
             self.joined = False
             for request in self._requests:
                 request.cancel()
 
+    async def _join(self) -> str:
+        """Checks the server and resets it. Returns its boot token, which changes when it restarts."""
+        boot = await self.server.boot(self._config.silence)
+        self._desired.check(await self.server.describe(self._desired.store))
+        # An earlier trainer may have left it paused, busy or without its memory.
+        await self.server.unpause()
+        await self.server.empty()
+        await self._set_memory(released=self._desired.released)
+        self._request_faults = asyncio.Queue()
+        self.version = None
+        self.joined = True
+        if not self._ever_joined:
+            self.fault = None
+        self._ever_joined = True
+        return boot
+
     async def _serve(self, boot: str) -> None:
-        """Ends only with a fault. Not a TaskGroup, which in Python 3.11 loses a cancellation that meets an error."""
-        tasks = [asyncio.create_task(job) for job in (self._probe(boot), self._follow_orders(), self._faults.get())]
+        """Runs until a probe, a change of state or a request meets a fault, and raises that."""
+        # Not a TaskGroup, which in Python 3.11 loses a cancellation that meets an error.
+        jobs = (self._probe(boot), self._follow_desired_state(), self._request_faults.get())
+        tasks = [asyncio.create_task(job) for job in jobs]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             raise done.pop().result() or ServerFault("it stopped")
@@ -115,50 +173,46 @@ class Member:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _join(self) -> str:
-        server, orders, silence = self.server, self._orders, self._config.silence
-        boot = await server.boot(silence)
-        orders.check(await server.describe(orders.store))
-        # An earlier trainer may have left it paused, busy or without its memory.
-        await server.unpause()
-        await server.empty()
-        await server.set_memory(released=(released := orders.released))
-        self._faults, self.version, self.released, self.joined = asyncio.Queue(), None, released, True
-        if not self._ever_joined:
-            self.fault = None
-        self._ever_joined = True
-        return boot
-
     async def _probe(self, boot: str) -> None:
         while await self.server.boot(self._config.silence) == boot:
             await asyncio.sleep(min(_PROBE_EVERY, self._config.silence))
         raise ServerFault("it restarted")
 
-    async def _follow_orders(self) -> None:
-        orders, server = self._orders, self.server
+    async def _follow_desired_state(self) -> None:
+        desired = self._desired
         while True:
             self.wake.clear()
             if self.current:
                 if self.fault:
-                    log.info("The server %s is back.", server.url)
+                    log.info("The server %s is back.", self.server.url)
                 self.fault = None
-                self._changed()
+                self._on_change()
                 await self.wake.wait()
                 continue
             await self._drain()
-            if orders.released != self.released:
+            if desired.released != self.released:
                 self.version = None  # released weights come back as noise
-                await server.set_memory(released=(released := orders.released))
-                self.released = released
-            elif orders.version:
-                self.version, self.loading = None, orders.version
-                await server.load(orders.store, self.loading)
-                self.version, self.loading, self.ever_loaded = self.loading, None, True
+                await self._set_memory(released=desired.released)
+            elif desired.version:
+                await self._load(desired.version)
+
+    async def _set_memory(self, *, released: bool) -> None:
+        await self.server.set_memory(released=released)
+        self.released = released
+
+    async def _load(self, version: str) -> None:
+        self.version = None
+        self.loading = version
+        await self.server.load(self._desired.store, version)
+        self.version = version
+        self.loading = None
+        self._ever_loaded = True
 
     async def _drain(self) -> None:
-        """Aborts more than once, because a request may still have been on its way."""
+        """Waits until the server holds no request, aborting them if the desired state allows."""
         while self.in_flight:
-            if self._orders.partial or self._orders.released:
+            # More than once, because a request may still have been on its way.
+            if self._desired.partial or self._desired.released:
                 await self.server.abort_all()
             with suppress(TimeoutError):
                 async with asyncio.timeout(0.25):
@@ -167,9 +221,15 @@ class Member:
         await self.server.empty()
 
     def _drop(self, fault: ServerFault) -> None:
-        if (self._ever_joined and not self.fault) or (fault.status and str(fault) != str(self.fault)):
+        """Takes the server out of use, and cancels its requests so that they go elsewhere."""
+        was_working = self._ever_joined and not self.fault
+        is_new_answer = fault.status and str(fault) != str(self.fault)
+        if was_working or is_new_answer:
             log.warning("Dropped the server %s: %s.", self.server.url, fault)
-        self.fault, self.joined, self.version, self.loading = fault, False, None, None
+        self.fault = fault
+        self.joined = False
+        self.version = None
+        self.loading = None
         for request in self._requests:
             request.cancel()
-        self._changed()
+        self._on_change()

@@ -19,7 +19,7 @@ from jaxrl.samplers.fleet.member import Member
 from jaxrl.samplers.fleet.server import Reply, Request, ServerFault
 from jaxrl.samplers.stop_strings import find_stop_string
 from jaxrl.samplers.types import EpisodeFailed, Sampler, Sampling, Sequence
-from jaxrl.weights.keeper import Keeper, cause
+from jaxrl.weights.manager import StoreManager, error_text
 from jaxrl_sglang.store import StoreError, new_version
 
 log = logging.getLogger("jaxrl")
@@ -37,13 +37,18 @@ class FleetSampler(Sampler):
         self,
         write_weights: WriteWeights,
         fleet: Fleet,
-        keeper: Keeper,
+        store_manager: StoreManager,
         config: SGLangConfig,
         stop_tokens: tuple[int, ...],
         text_of: Callable[[np.ndarray], str],
         replay: tuple[int, int, int] | None = None,
     ) -> None:
-        self._write_weights, self._fleet, self._keeper, self._config = write_weights, fleet, keeper, config
+        self._write_weights, self._fleet, self._store_manager, self._config = (
+            write_weights,
+            fleet,
+            store_manager,
+            config,
+        )
         self._stop_tokens, self._replay = stop_tokens, replay
         self._text_of = text_of
         self._announced = self._visible = -1
@@ -59,7 +64,7 @@ class FleetSampler(Sampler):
             return
         started, name = time.monotonic(), new_version(version)
         await self.ready(self._announced)
-        writing = await self._write_weights(self._keeper.url, name)
+        writing = await self._write_weights(self._store_manager.url, name)
         self._announced, self._steps[name] = version, version
         self._times["time/publish"] = time.monotonic() - started
         task = asyncio.create_task(self._sync(asyncio.wrap_future(writing), version, started))
@@ -148,24 +153,24 @@ class FleetSampler(Sampler):
         fleet = self._fleet
         try:
             manifest = await writing
-            self._keeper.add(manifest)
+            self._store_manager.add(manifest)
             self._visible = version
-            fleet.order(version=manifest.version, released=False)
+            fleet.set_desired(version=manifest.version, released=False)
             await fleet.until(lambda: fleet.settled or self._visible > version)
             self._times["time/sync"] = time.monotonic() - started
             await self._prune()
         except (ValueError, OSError, StoreError) as error:
-            fleet.fail(Stopped(f"Error: cannot write to weights.store {self._keeper.url}: {cause(error)}"))
+            fleet.fail(Stopped(f"Error: cannot write to weights.store {self._store_manager.url}: {error_text(error)}"))
         except Exception as error:
             fleet.fail(error)
 
     async def _prune(self) -> None:
         async with self._pruning:
-            needed = [self._fleet.orders.version, *(member.loading for member in self._fleet.members.values())]
+            needed = [self._fleet.desired.version, *(member.loading for member in self._fleet.members.values())]
             try:
-                await asyncio.to_thread(self._keeper.remove, self._keeper.unneeded(needed))
+                await asyncio.to_thread(self._store_manager.remove, self._store_manager.unneeded(needed))
             except (ValueError, OSError) as error:
-                log.warning("Old weights stay in %s for now: %s", self._keeper.url, cause(error))
+                log.warning("Old weights stay in %s for now: %s", self._store_manager.url, error_text(error))
 
 
 def _next_look(sampled: int, sampling: Sampling) -> int:

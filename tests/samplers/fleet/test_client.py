@@ -13,7 +13,7 @@ from jaxrl.config import SGLangConfig
 from jaxrl.errors import Stopped, UserError
 from jaxrl.samplers.fleet.client import Fleet
 from jaxrl.samplers.fleet.listing import Listing
-from jaxrl.samplers.fleet.member import Orders
+from jaxrl.samplers.fleet.member import DesiredState
 from jaxrl.samplers.fleet.sampler import FleetSampler
 from jaxrl.samplers.types import EpisodeFailed, Sampling
 from jaxrl_sglang import PROTOCOL
@@ -70,10 +70,10 @@ async def fleet_of(*mocks, **settings):
             await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
             stack.push_async_callback(runner.cleanup)
             urls.append(f"http://127.0.0.1:{runner.addresses[0][1]}")
-        config, keeper = SGLangConfig(**settings), SimpleNamespace(url="store", add=id, unneeded=id, remove=id)
-        fleet = await stack.enter_async_context(Fleet(lambda: list(urls), Orders("store", id, True), config))
-        await fleet.muster(everyone=True)
-        sampler = FleetSampler(call, fleet, keeper, config, (), str)
+        config, store_manager = SGLangConfig(**settings), SimpleNamespace(url="store", add=id, unneeded=id, remove=id)
+        fleet = await stack.enter_async_context(Fleet(lambda: list(urls), DesiredState("store", id, True), config))
+        await fleet.wait_for_servers(everyone=True)
+        sampler = FleetSampler(call, fleet, store_manager, config, (), str)
         stack.push_async_callback(sampler.close)
         await sampler.publish(0)
         await sampler.ready(0)

@@ -1,4 +1,4 @@
-"""Host 0's view of the store: whose it is, and which versions it still has to hold."""
+"""Claims the weight store for a run, and removes the versions that no server needs any more."""
 
 import os
 import secrets
@@ -8,14 +8,18 @@ from jaxrl.errors import UserError
 from jaxrl_sglang.store import Manifest, Store, StoreError
 
 
-def cause(error: Exception) -> str:
-    """tensorstore ends its messages with its own source locations."""
+def error_text(error: Exception) -> str:
+    """An error's message, without the source locations that tensorstore appends."""
     return str(error).partition(" [")[0]
 
 
-class Keeper:
+class StoreManager:
+    """Host 0's record of the versions in a store. Creating one claims the store.
+
+    `owner` names the run if the store is outside its own folder, where another run might use it. Otherwise it is empty.
+    """
+
     def __init__(self, url: str, owner: str) -> None:
-        """Claims the store. `owner` names a run that keeps it outside its own folder, where another might use it."""
         self.url = url.rstrip("/") if "://" in url else os.path.abspath(os.path.expanduser(url))
         self.token = secrets.token_hex(8)  # a server that reads this back can read the store
         try:
@@ -27,21 +31,23 @@ class Keeper:
                     "Choose another, or delete its store.json if that run is over."
                 )
             self._store.write_json("store.json", {"owner": owner, "token": self.token})
-            # What an earlier trainer left, whole or not, is of no use: this one starts with a whole version.
+            # The version that each is a delta from. What an earlier trainer left, complete or not, is of no use:
+            # this one starts with a full version.
             self._bases: dict[str, str | None] = dict.fromkeys(self._store.versions())
         except (ValueError, OSError, StoreError) as error:
-            raise UserError(f"Cannot use weights.store {self.url}: {cause(error)}") from error
+            raise UserError(f"Cannot use weights.store {self.url}: {error_text(error)}") from error
 
     @staticmethod
-    def scratch(parent: str) -> "Keeper":
-        """A store of its own inside `parent`. `remove_all` ends it."""
-        return Keeper(f"{parent.rstrip('/')}/eval-{secrets.token_hex(4)}", "")
+    def temporary(parent: str) -> "StoreManager":
+        """A new store inside `parent`, for an evaluation. Delete it with `remove_all`."""
+        return StoreManager(f"{parent.rstrip('/')}/eval-{secrets.token_hex(4)}", "")
 
     def add(self, manifest: Manifest) -> None:
+        """Records a version that has been written."""
         self._bases[manifest.version] = manifest.base
 
     def unneeded(self, needed: Iterable[str | None]) -> set[str]:
-        """All but the `needed` versions and those that they are built from."""
+        """All versions but the `needed` ones and those that they are deltas from."""
         left = set(self._bases)
         for version in needed:
             while version in left:

@@ -1,0 +1,17 @@
+"""PPO's clipped surrogate, with one ratio for each token. GRPO and DAPO use it too."""
+
+from jaxrl import losses
+from jaxrl.config import AlgorithmConfig
+from jaxrl.learner.objectives import LossAndMetrics, Tokens
+
+
+def objective(tokens: Tokens, algorithm: AlgorithmConfig) -> LossAndMetrics:
+    loss, clipped = losses.clipped_surrogate(
+        tokens.logprobs,
+        tokens.old_logprobs,
+        tokens.advantages,
+        clip_low=algorithm.clip_low,
+        clip_high=algorithm.clip_high,
+        dual_clip=algorithm.dual_clip,
+    )
+    return loss, {"clipped": clipped}
