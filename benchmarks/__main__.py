@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from benchmarks import atari, flat, h100, launch, long, machine, off_device, tpu, train, trl, tunix
+from benchmarks import atari, flat, h100, launch, long, machine, off_device, sampling, tools, tpu, train, trl, tunix
 from benchmarks.environments import ENVIRONMENTS, ROOT, Failed
 from benchmarks.harness import Bench
 from benchmarks.table import Line, markdown
@@ -21,7 +21,9 @@ ROWS: dict[str, Callable[[Bench], Iterable[Line]]] = {
     "machine": machine.row,
     "trl": trl.row,
     "tunix": tunix.row,
+    "sampling": sampling.row,
     "long": long.row,
+    "tools": tools.row,
     "train": train.row,
     "padding": off_device.padding_row,
     "launch": launch.row,
@@ -93,7 +95,7 @@ def _parse() -> argparse.Namespace:
         parser.error(f"there is no row {unknown[0]!r}. The rows are: {' '.join(ROWS)}")
     if min(options.steps, options.launches) < 1:
         parser.error("--steps and --launches must be at least 1")
-    if {"trl", "tunix", "train"} & set(options.rows) and not options.smoke and not options.gsm8k.is_file():
+    if {"trl", "tunix", "sampling", "train"} & set(options.rows) and not options.smoke and not options.gsm8k.is_file():
         parser.error(f"there is no file {options.gsm8k}. Give --gsm8k the train.jsonl of openai/grade-school-math")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")

@@ -38,11 +38,7 @@ class Steps:
 def gsm8k(bench: Bench, dtype: str) -> Work:
     if bench.smoke:
         return Work(f"GSM8K, {dtype}", **models.random_model(bench, models.TINY), new_tokens=16, dtype=dtype)
-    work = Work(f"GSM8K, {dtype}", models.smollm(bench), str(bench.folder() / "questions.jsonl"), 64, dtype)
-    # Only the questions that are used, so that every side sizes its cache for the same longest prompt.
-    used = bench.options.gsm8k.read_bytes().splitlines(keepends=True)[: work.prompts * (bench.steps + 1)]
-    Path(work.data).write_bytes(b"".join(used))
-    return work
+    return Work(f"GSM8K, {dtype}", models.smollm(bench), str(bench.options.gsm8k.resolve()), 64, dtype)
 
 
 def settings(work: Work) -> dict[str, Any]:
@@ -66,9 +62,9 @@ def settings(work: Work) -> dict[str, Any]:
     }
 
 
-def ours(bench: Bench, work: Work, slots: int = 0) -> Steps:
-    sizes = {"rollout.slots": slots, "memory.tokens_per_device": 1280}  # about TRL's 8 sequences of GSM8K
-    return Steps(bench.train(f"jaxrl: {work.name}", settings(work) | sizes, bench.steps + 1))
+def ours(bench: Bench, work: Work, root: Path = ROOT) -> Steps:
+    """With the default sizes of batches and caches. `root` is the checkout to run."""
+    return Steps(bench.train(f"jaxrl: {work.name}", settings(work), bench.steps + 1, root=root))
 
 
 def theirs(bench: Bench, work: Work, peer: str, variables: Variables = None) -> Steps:

@@ -58,10 +58,13 @@ class Bench:
             self.results[name] = {"arguments": arguments, **usage, **json.loads(file.read_text())}
         return self.results[name]
 
-    def train(self, name: str, settings: Result, steps: int, *, variables: Variables = None) -> Result:
+    def train(
+        self, name: str, settings: Result, steps: int, *, variables: Variables = None, root: Path = ROOT
+    ) -> Result:
         """Runs jaxrl's default config with `settings`, and ends it after step `steps`, before any last checkpoint.
 
-        The result's `steps` are its lines of metrics, with `since_launch` in seconds and `resident_mib` added.
+        `root` is the checkout to run. The result's `steps` are its lines of metrics, with `since_launch` in seconds and
+        `resident_mib` added.
         """
         if name in self.results:
             return self.results[name]
@@ -81,17 +84,22 @@ class Bench:
                 lines.extend(json.loads(text) | seen for text in whole)
             return len(lines) > steps
 
-        usage = self._run(name, [*command, *flags], {**PLAIN_ALLOCATOR, **(variables or {})}, finished)
+        usage = self._run(name, [*command, *flags], {**PLAIN_ALLOCATOR, **(variables or {})}, finished, root)
         if len(lines) <= steps:
             raise Failed(f"{name} ended before step {steps}.")
         self.results[name] = {"flags": flags, **usage, "start": lines[0], "steps": lines[1 : steps + 1]}
         return self.results[name]
 
     def _run(
-        self, name: str, command: list[str], variables: Variables, finished: Callable[[int, float], bool] | None = None
+        self,
+        name: str,
+        command: list[str],
+        variables: Variables,
+        finished: Callable[[int, float], bool] | None = None,
+        root: Path = ROOT,
     ) -> Result:
         print(f"Measuring {name}", file=sys.stderr, flush=True)
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
         # Without cached bytecode, every launch would compile its imports from source.
         own = {"JAX_PLATFORMS": "cpu", "PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": None, "WANDB_MODE": "offline"}
         merged = {**os.environ, **ALLOCATOR, **own, **(variables or {})}
@@ -99,7 +107,7 @@ class Bench:
         stolen_before = _stolen_seconds()
         with log.open("w") as file:
             output, started, ended_it = sys.stderr if self.options.verbose else file, time.monotonic(), False
-            process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=output)
+            process = subprocess.Popen(command, cwd=root, env=env, stdout=output, stderr=output)
         try:
             while not (ended := os.wait4(process.pid, os.WNOHANG if finished and not ended_it else 0))[0]:
                 if finished and (ended_it := finished(process.pid, time.monotonic() - started)):

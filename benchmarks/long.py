@@ -12,14 +12,13 @@ from benchmarks.harness import Bench
 from benchmarks.table import Line, ratio
 
 SHAPE = models.Shape(width=384, layers=3, vocab=4096, stop_chance=1 / 192, prompt_tokens=32)
-SLOTS = 16  # half the responses: a slot that finishes takes another, rather than idle until the longest ends
-TARGET = 2
+TARGET = 3
 
 
 def row(bench: Bench) -> Iterator[Line]:
     shape, new_tokens = (models.TINY, 32) if bench.smoke else (SHAPE, 512)
     work = grpo.Work("long responses", **models.random_model(bench, shape), new_tokens=new_tokens)
-    ours = grpo.ours(bench, work, SLOTS)
+    ours = grpo.ours(bench, work)
     line = Line(f"GRPO step, uneven responses of up to {new_tokens} tokens", str(ours), target=f"{TARGET}x TRL")
     if bench.peers:
         theirs = grpo.theirs(bench, work, "trl")

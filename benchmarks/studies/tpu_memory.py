@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import jax
 from huggingface_hub import hf_hub_download
-from jaxrl.samplers.embedded.decoder import Decoder
 
 from jaxrl.config import Config
 from jaxrl.flags import load_config
@@ -19,6 +18,10 @@ from jaxrl.models.architecture import read_architecture
 from jaxrl.models.source import read_json
 from jaxrl.models.transformer import Transformer
 from jaxrl.planning import shapes, tracing
+from jaxrl.planning.estimate import room_for_sampler
+from jaxrl.planning.sampler_size import sampler_spec
+from jaxrl.samplers.embedded.devices import Devices
+from jaxrl.telemetry.chips import CHIPS
 
 GIB = 2**30
 
@@ -31,7 +34,7 @@ class Case(NamedTuple):
     maxtext_gib: float | None = None  # MaxText 0.2.7's pre-training step, as recorded with JAX 0.12.1's compiler
 
 
-LONG = ("--config.mesh.context=4", "--config.rollout.max_new_tokens=31744", "--config.rollout.slots=256")
+LONG = ("--config.mesh.context=4", "--config.rollout.max_new_tokens=31744")
 CASES = {
     "8b": Case("qwen3-8b", "v6e:4x4", maxtext_gib=12.21),
     "8b-accumulating": Case("qwen3-8b", "v6e:4x4", accumulate=True),
@@ -52,9 +55,11 @@ def weights_gib(model: Transformer, config: Config) -> float:
     return sum(4 * math.prod(like.sharding.shard_shape(like.shape)) for like in described) / GIB
 
 
-def measure_sampler(config: Config, model: Transformer) -> None:
-    spec = shapes.decoder_spec(config, model, config.data.max_prompt_tokens, stop_tokens=(0,))
-    decode = Decoder(model, spec).compile(describe_state(model, config).params)["decode"]
+def measure_sampler(case: Case, config: Config, model: Transformer) -> None:
+    longest = shapes.sampling_limits(config, model.arch, config.data.max_prompt_tokens).sequence
+    capacity = CHIPS[case.topology.partition(":")[0]].memory_gib * GIB
+    spec = sampler_spec(config, model, longest, (0,), room_for_sampler(config, model, capacity))
+    decode = Devices(model, spec).trace_decode(spec.slots).lower().compile()
     peak = decode.memory_analysis().peak_memory_in_bytes / GIB + 3 * weights_gib(model, config)
     print(f"  decoding in {spec.slots} slots: peak {peak:.2f} GiB, with the trainer's weights and Adam", flush=True)
 
@@ -93,7 +98,7 @@ def main() -> None:
         config, model = build(CASES[name], arguments.models, flags)
         if arguments.sampler:
             print(name)
-            measure_sampler(config, model)
+            measure_sampler(CASES[name], config, model)
         else:
             rest[name] = measure(CASES[name], config, model, arguments.dump)
     if {"30b", "30b-32k"} <= set(rest):

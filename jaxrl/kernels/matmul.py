@@ -17,10 +17,12 @@ def project(
     precision: lax.Precision | None = None,
 ) -> Float[Array, "tokens outputs"]:
     """x weight^T. The result has `dtype`, or else the type of `x`."""
-    if layout.platform == "cpu" and layout.decoding:
+    # Over several devices, `transposed` would gather its operand.
+    on_one_cpu = layout.platform == "cpu" and layout.mesh.size == 1
+    if on_one_cpu and layout.decoding:
         # The right operand is repacked on every call, so the small one goes there.
         return lax.optimization_barrier(_matmul_to_float32(weight, transposed(x))).T.astype(dtype or x.dtype)
-    if layout.platform == "cpu" and layout.mesh.size == 1 and x.dtype == jnp.bfloat16 and dtype is None:
+    if on_one_cpu and x.dtype == jnp.bfloat16 and dtype is None:
         return _project_bfloat16(x, weight)
     return jnp.einsum("ti,oi->to", x, weight, precision=precision, preferred_element_type=dtype)
 

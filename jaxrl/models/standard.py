@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 
 from jaxrl.kernels.attention import KERNELS, packed_attention
+from jaxrl.kernels.fusion import computed_once
 from jaxrl.kernels.paged.attention import PagedAttention, describe_pages
 from jaxrl.kernels.paged.types import CacheArray, CacheSize, LayerCache, PagedBatch
 from jaxrl.models.architecture import Architecture
@@ -90,8 +91,7 @@ class Standard(Family):
         return [describe_pages(size, self.arch.kv_heads, self.arch.head_dim, self.layout)] * self.arch.layers
 
     def cached(self, batch: PagedBatch, cache: list[LayerCache]) -> RunLayer:
-        # Without the barrier, XLA computes the sines again for every head of every layer.
-        by = jax.lax.optimization_barrier(rotation(self.arch, batch.positions))
+        by = computed_once(rotation(self.arch, batch.positions), self.layout)
         attend = PagedAttention(batch, cache[0], self.layout)
         # The compiler inlines it. Jitting only saves tracing every layer.
         run = jax.jit(lambda block, x, own, routes: block(x, by, partial(attend, cache=own), routes, self.layout))

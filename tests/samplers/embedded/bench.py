@@ -50,6 +50,5 @@ def largest_gap(model, params, sequences, replay=None):
     """Between the sampler's log-probabilities and the trainer's, from one pass over each whole sequence."""
     spec = tiny.packing(model, 256, replay=replay, trajectories=len(sequences), longest_sequence=256)
     batch = pack([Trajectory((sequence,)) for sequence in sequences], np.ones(len(sequences)), spec)
-    config = Config(rollout=RolloutConfig(temperature=TEMPERATURE))
-    trainer = np.asarray(jax.jit(lambda batch: batch_logprobs(model, config.rollout.temperature, params, batch))(batch))
+    trainer = np.asarray(jax.jit(lambda batch: batch_logprobs(model, TEMPERATURE, params, batch))(batch))
     return np.abs(trainer - batch.micro.sampler_logprobs)[batch.micro.loss_mask].max()

@@ -95,6 +95,28 @@ def test_stale_and_partial_responses_keep_their_versions_and_routes(moe, task, t
     assert_each_draw_settled_once(tmp_path, 5)
 
 
+OWN_SETTINGS = """
+async def episode(sampler, problem):
+    sequence = await sampler.generate(problem.tokens, 40, temperature=0.5, stop=list("0123"))
+    text = sampler.last_turn(sequence)
+    first_stop = next((i for i, character in enumerate(text) if character in "0123"), None)
+    assert (first_stop, sequence.stop_string) in ((len(text) - 1, text[-1:]), (None, None)), text
+    return await sampler.extend(sequence, [5, 6], 40, temperature=1.5, stop="never written")
+"""
+
+
+@pytest.mark.parametrize("engine", ["sglang", "embedded"])
+def test_each_turn_has_its_own_temperature_length_and_stop_strings(moe, task, tmp_path, engine):
+    (tmp_path / "own.py").write_text(OWN_SETTINGS)
+    changes = {"steps": 1, "rollout__episode": f"{tmp_path / 'own.py'}:episode", "rollout__max_new_tokens": 90}
+    changes |= {"algorithm__routing_replay": True, "data__max_prompt_tokens": 38}
+    changes |= {"rollout__engine": engine, "rollout__urls": moe.url if engine == "sglang" else ""}
+    assert train(moe, task, tmp_path / "run", **changes) == 0
+    (line,) = tiny_runs.lines(tmp_path / "run" / "metrics.jsonl")[1:]
+    assert line["response/episode_errors"] == 0 and line["mismatch/max_logprob_gap"] < 1e-3
+    assert 40 < line["response/max_length"] <= 82 and not line.get("fleet/interrupted")
+
+
 def test_colocated_servers_and_trainer_take_turns(dense, task, tmp_path, monkeypatch):
     from jaxrl.trainer.worker import Worker
 
