@@ -55,7 +55,7 @@ class SharedPages(NamedTuple):
 class OwnPages(NamedTuple):
     """The pages that each query reads on its own."""
 
-    pages: Int[Array, "tokens turns per_turn"]
+    pages: Int[Array, "tokens own_turns own_per_turn"]
     keys: Int[Array, " tokens"]  # how many of their keys it sees
     turns: Int[Array, "1"]  # in use
 
