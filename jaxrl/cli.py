@@ -1,27 +1,28 @@
 """The `jaxrl` command. Heavy imports wait until the flags are known to be good."""
 
 import argparse
-import importlib.util
-import logging
 import os
 import sys
-from collections.abc import Sequence
-from types import ModuleType
+from collections.abc import Callable, Sequence
 
-from jaxrl.appo_config import AppoConfig
+from jaxrl import api
 from jaxrl.config import Config, RewardConfig
 from jaxrl.config.validation import validate
 from jaxrl.errors import Stopped, UserError
 from jaxrl.flags import load_config, parse_value
+from jaxrl.telemetry.console import log_to_stderr
+
+# Runs a command, given its arguments and the `--config.KEY=VALUE` flags. It may return an exit code.
+_Handler = Callable[[argparse.Namespace, list[str]], int | None]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit code. A user's mistake is printed without a traceback."""
     parser = _parser()
     arguments, overrides = parser.parse_known_args(argv)
     if overrides and "config" not in arguments:
         parser.error(f"unrecognized arguments: {' '.join(overrides)}")
-    _log_to_stderr()
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it advises installing torch
+    log_to_stderr()
     try:
         return arguments.run(arguments, overrides) or 0
     except Stopped as stop:
@@ -39,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("jaxrl", description="Reinforcement learning for language models in JAX.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: object, summary: str, *, configured: bool = False) -> argparse.ArgumentParser:
+    def command(name: str, run: _Handler, summary: str, *, configured: bool = False) -> argparse.ArgumentParser:
         epilog = "--config.KEY=VALUE overrides a setting, as in --config.rollout.temperature=0.6. See docs/config.md."
         sub = commands.add_parser(
             name, help=summary, description=summary, allow_abbrev=False, epilog=epilog if configured else None
@@ -68,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("grade", _grade, "Score rows of `response` and `answer`, printing one JSON line for each.")
     sub.add_argument("file")
-    sub.add_argument("--reward", default="math", help="math, think_math, dapo_math, or file.py:function")
+    sub.add_argument("--reward", default="math", help="a built-in reward, such as think_math, or file.py:function")
     sub.add_argument("--reward-args", default="{}", metavar="JSON", help="keyword arguments for the function")
     sub.add_argument("--timeout", type=float, default=RewardConfig().timeout, metavar="SECONDS")
 
@@ -97,33 +98,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _log_to_stderr() -> None:
-    class Formatter(logging.Formatter):
-        def format(self, record: logging.LogRecord) -> str:
-            return ("Warning: " if record.levelno == logging.WARNING else "") + super().format(record)
-
-    log, handler = logging.getLogger("jaxrl"), logging.StreamHandler()
-    handler.setFormatter(Formatter())
-    log.handlers, log.propagate = [handler], False
-    log.setLevel(logging.INFO)
-
-
 def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
-    config = load_config(arguments.config, overrides)
-    _commands(config).train(config)
+    api.train(load_config(arguments.config, overrides))
 
 
 def _evaluate(arguments: argparse.Namespace, overrides: list[str]) -> None:
     config = load_config(arguments.config, overrides)
-    _commands(config).evaluate(config, arguments.step, arguments.out)
-
-
-def _commands(config: Config | AppoConfig) -> ModuleType:
     if isinstance(config, Config):
-        return importlib.import_module("jaxrl.trainer.commands")
-    if not all(importlib.util.find_spec(name) for name in ("ale_py", "cv2", "matplotlib")):
-        raise UserError("Atari needs jaxrl's `atari` extra. In a clone: pip install '.[atari]'")
-    return importlib.import_module("jaxrl.control.commands")
+        from jaxrl.trainer import eval_command
+
+        eval_command.evaluate(config, arguments.step, arguments.out)
+    else:
+        api.require_atari_extra()
+        from jaxrl.control import commands
+
+        commands.evaluate(config, arguments.step, arguments.out)
 
 
 def _language_config(arguments: argparse.Namespace, overrides: list[str]) -> Config:
@@ -159,7 +148,8 @@ def _grade(arguments: argparse.Namespace, _: list[str]) -> int:
     validate(Config(reward=reward))
     from jaxrl.rewards.grade import grade_file
 
-    return int(grade_file(arguments.file, reward) > 0)
+    failures = grade_file(arguments.file, reward)
+    return 1 if failures else 0
 
 
 def _plan(arguments: argparse.Namespace, overrides: list[str]) -> int:

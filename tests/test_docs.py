@@ -184,7 +184,7 @@ def test_links_lead_somewhere(page):
 @pages
 def test_paths_and_python_names_exist(page):
     code = "\n".join([*spans(PAGES[page]), *shell_lines(page)])
-    ours = r"(?:\.ci|benchmarks|configs|docs|[gt]pu|jaxrl|jaxrl_sglang|scripts|tests)/[\w./-]*|[a-z/]+/\w+\.py"
+    ours = r"(?:\.ci|benchmarks|configs|docs|examples|[gt]pu|jaxrl|jaxrl_sglang|scripts|tests)/[\w./-]*|[a-z/]+/\w+\.py"
     # That sample of a format is for the reader to make.
     paths = set(re.findall(rf"(?<![\w/.-])(?:{ours})", code)) - {"tests/stored/format_2"}
     assert [path for path in sorted(paths) if not ((ROOT / path).exists() or (ROOT / "jaxrl" / path).exists())] == []
@@ -218,6 +218,11 @@ def test_the_api_page_has_every_loss_and_true_signatures():
 
     pytest.importorskip("gymnasium", reason="needs the atari extra")
     calls = dict(re.findall(r"`([\w.]+)(\(.*?\))`", PAGES["docs/api.md"]))
+    classes = {"run": "jaxrl.trainer.training_run.TrainingRun", "group": "jaxrl.rollout.types.Group"}
+    for name in [name for name in calls if name.partition(".")[0] in classes]:
+        owner, _, method = name.partition(".")
+        unbound = signature(pkgutil.resolve_name(f"{classes[owner]}.{method}"))
+        assert calls.pop(name) == re.sub(r"self(, )?", "", unbound), name
     assert sorted(name for name in calls if "." not in name) == sorted(losses.__all__)
     for name, arguments in calls.items():
         assert arguments == signature(pkgutil.resolve_name(name) if "." in name else getattr(losses, name)), name

@@ -19,8 +19,8 @@ os.sched_setaffinity(0, CORES[:1])  # before JAX sizes its thread pool
 
 from common import random_model, server  # noqa: E402
 
+from jaxrl.api import train  # noqa: E402
 from jaxrl.flags import load_config  # noqa: E402
-from jaxrl.trainer.commands import train  # noqa: E402
 
 
 def reward(response: Any) -> float:

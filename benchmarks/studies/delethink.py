@@ -32,7 +32,7 @@ from jaxrl.models.transformer import Params, Transformer
 from jaxrl.planning import shapes
 from jaxrl.planning.sampler_size import sampler_spec
 from jaxrl.rollout.chat import Chat
-from jaxrl.rollout.episodes import load_episode
+from jaxrl.rollout.episodes import episode_kind
 from jaxrl.rollout.limits import limits
 from jaxrl.rollout.turns import Turns
 from jaxrl.rollout.types import Trajectory
@@ -82,7 +82,7 @@ def forget_peak() -> None:
 async def sample(model: Transformer, config: Config, params: Params) -> tuple[list[Trajectory], dict[str, float]]:
     run_limits = limits(config, PROMPT)
     spec = sampler_spec(config, model, run_limits.sequence, stop_tokens=())
-    episode = load_episode(config, run_limits)
+    episode = episode_kind(config).load()
     problem = Problem(0, np.arange(PROMPT, dtype=np.int32), "", {})
     sampler = EmbeddedSampler(Remote.local(Engine(model, spec, lambda: params, str)), spec)
     await sampler.publish(0)

@@ -7,6 +7,7 @@ from jaxrl.config.appo import AppoConfig, LatencyConfig, condition
 from jaxrl.config.language import AlgorithmConfig, Config, HostsConfig, KLConfig, RolloutConfig, SGLangConfig
 from jaxrl.config.values import is_user_function
 from jaxrl.errors import UserError
+from jaxrl.rollout.episodes import episode_kind, unused_kinds
 
 _UNUSED_BY_LATENCY_KIND = {"fixed": ("std_ms", "min_ms", "max_ms"), "uniform": ("mean_ms", "std_ms"), "normal": ()}
 
@@ -38,11 +39,11 @@ def _check_language(config: Config) -> None:
     if config.data.replacement and not config.data.shuffle:
         raise UserError("data.replacement draws at random: it needs data.shuffle.")
     _check_hosts(config.hosts)
-    if config.eval.reward_args and not config.eval.reward:
+    if config.eval.reward_args and config.eval.reward == "":
         raise UserError("eval.reward_args needs eval.reward.")
     if config.rollout.engine == "embedded":
         _check_embedded_sampler(config.rollout)
-    else:
+    elif config.rollout.engine == "sglang":
         _check_fleet(config.rollout, config.sglang, config.weights.store)
     _check_groups(config.algorithm, config.rollout)
     _check_advantage(config)
@@ -150,46 +151,16 @@ def _check_kl(kl: KLConfig, advantage: str) -> None:
 
 
 def _check_episode(config: Config) -> None:
-    episode = config.rollout.episode
-    if not is_user_function(episode) and episode not in ("single_turn", "delethink", "calculator"):
-        raise UserError(
-            f"rollout.episode must be single_turn, delethink, calculator or file.py:function; got {episode!r}."
-        )
-    budget = _response_budget(config)
+    episode = episode_kind(config)
+    budget = episode.response_budget()
     if config.algorithm.overlong_buffer > budget:
         raise UserError(
             f"algorithm.overlong_buffer ({config.algorithm.overlong_buffer}) is longer than the {budget} tokens that "
             "rollout.max_new_tokens allows a trajectory."
         )
-    if episode == "delethink":
-        _check_delethink(config)
-    elif config.eval.chunks is not None:
-        raise UserError("eval.chunks needs rollout.episode=delethink.")
-
-
-def _response_budget(config: Config) -> int:
-    """The most response tokens that one training trajectory can have."""
-    rollout = config.rollout
-    if is_user_function(rollout.episode):
-        return rollout.max_sequences * rollout.max_new_tokens
-    if rollout.episode == "delethink":
-        delethink = config.delethink
-        carry = min(delethink.keep_head + delethink.keep_tail, rollout.max_new_tokens)
-        return delethink.chunks * rollout.max_new_tokens - (delethink.chunks - 1) * carry
-    return rollout.max_new_tokens
-
-
-def _check_delethink(config: Config) -> None:
-    most_chunks = max(config.delethink.chunks, config.eval.chunks or 1)
-    carry = config.delethink.keep_head + config.delethink.keep_tail
-    context = config.rollout.max_new_tokens
-    if config.eval.max_new_tokens is not None:
-        context = min(context, config.eval.max_new_tokens)
-    if most_chunks > 1 and carry >= context:
-        raise UserError(
-            f"delethink.keep_head + delethink.keep_tail ({carry}) must be less than a chunk's context, max_new_tokens "
-            f"({context}), or later chunks have no room to think."
-        )
+    episode.check_settings()
+    for _, unused in unused_kinds(config):
+        unused.check_unused()
 
 
 def _check_atari(config: AppoConfig) -> None:

@@ -36,7 +36,9 @@ class DataConfig:
 
 @dataclass(slots=True)
 class RewardConfig:
-    name: FunctionSpec = setting("math", "`math`, `think_math`, `dapo_math`, or `file.py:function`.")
+    name: FunctionSpec = setting(
+        "math", "A built-in [reward](rewards.md), such as `think_math` or `dapo_math`, or `file.py:function`."
+    )
     args: dict[str, object] = setting({}, "Keyword arguments for the function.")
     concurrency: int = setting(32, "Most responses being scored at once.", low=1)
     timeout: float = setting(30.0, "Seconds allowed for one attempt.", above=0)
@@ -50,7 +52,9 @@ class RolloutConfig:
     )
     urls: tuple[str, ...] = setting((), "Running SGLang servers. With none, and no `urls_file`, local ones start.")
     urls_file: str = setting("", "A file, or a pattern of files, that lists servers. It is read again as they change.")
-    episode: FunctionSpec = setting("single_turn", "`single_turn`, `delethink`, `calculator`, or `file.py:function`.")
+    episode: FunctionSpec = setting(
+        "single_turn", "A built-in [episode](episodes.md), such as `delethink` or `calculator`, or `file.py:function`."
+    )
     episode_args: dict[str, object] = setting({}, "Keyword arguments for the episode.")
     episode_timeout: float = setting(0.0, "Seconds before an unfinished episode's group is dropped; 0 for none.", low=0)
     max_sequences: int = setting(1, "Most sequences in a trajectory of your own episode.", low=1)

@@ -13,6 +13,7 @@ from jaxrl.config.fields import settings
 from jaxrl.config.language import Config, EvalSet
 from jaxrl.config.values import DataSource, FunctionSpec, is_rows_in_memory
 from jaxrl.errors import UserError
+from jaxrl.rollout.episodes import unused_kinds
 
 
 def validate(config: Config | AppoConfig) -> None:
@@ -34,8 +35,8 @@ def config_warnings(config: Config) -> Iterator[str]:
         if keys := [key for key in changed if key.startswith(prefixes)]:
             yield f"Without {requirement}, there is no effect from {', '.join(keys)}."
 
-    if config.rollout.episode != "delethink":
-        yield from no_effect("rollout.episode=delethink", "delethink.")
+    for name, episode in unused_kinds(config):
+        yield from no_effect(f"rollout.episode={name}", *episode.own_settings)
     if not config.distill.teacher:
         yield from no_effect("distill.teacher", "distill.")
     if not config.kl.coef:

@@ -14,15 +14,21 @@ from jaxrl.errors import UserError
 
 
 def start(config: HostsConfig) -> None:
-    """`auto` takes the cluster from a TPU pod's, Slurm's or Open MPI's environment."""
+    """Waits for all hosts, and makes them one JAX cluster. A later run in the same process uses that cluster again.
+
+    The coordinator `auto` takes the cluster from a TPU pod's, Slurm's or Open MPI's environment.
+    """
     if not config.coordinator:
         if jax.process_count() > 1:
             raise UserError(f"This is one of {jax.process_count()} hosts. Set hosts.coordinator=auto on all of them.")
         return
+    if jax.distributed.is_initialized():
+        return
     seconds = math.ceil(config.timeout)
-    explicit = None if config.coordinator == "auto" else config.coordinator
-    address, count, index = explicit, config.count, config.index
-    if not explicit:
+    address: str | None = config.coordinator
+    count = config.count
+    index = config.index
+    if address == "auto":
         address, count, index, _ = ClusterEnv.auto_detect_unset_distributed_params(
             None, count, index, None, None, seconds
         )
@@ -31,11 +37,11 @@ def start(config: HostsConfig) -> None:
     host, _, port = address.rpartition(":")
     if not (host and port.isdecimal()):
         raise UserError(f"hosts.coordinator must be `auto` or `host:port`; got {address!r}.")
-    # JAX aborts without a name when a host is late, so its port is first used for a roll call.
+    # JAX aborts without naming a host that is late, so the hosts first check in on its port.
     if index:
-        nodes = _answer_roll((host, int(port)), index, config.timeout)
+        machines = _check_in((host, int(port)), index, config.timeout)
     else:
-        nodes = _call_roll((bind_host(host), int(port)), count, config.timeout)
+        machines = _wait_for_check_ins((bind_host(host), int(port)), count, config.timeout)
 
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
     jax.distributed.initialize(
@@ -43,8 +49,8 @@ def start(config: HostsConfig) -> None:
         count,
         index,
         coordinator_bind_address=address if bind_host(host) else None,
-        # Under Slurm or MPI, JAX gives each process one GPU. One that has a node to itself should use them all.
-        cluster_detection_method="deactivate" if nodes == count else None,
+        # Under Slurm or MPI, JAX gives each process one GPU. One with a machine to itself should use them all.
+        cluster_detection_method="deactivate" if machines == count else None,
         initialization_timeout=seconds + 30,
         heartbeat_timeout_seconds=2 * seconds + 10,  # later than our own watch, whose message is the clearer
     )
@@ -55,46 +61,54 @@ def start(config: HostsConfig) -> None:
 
 
 def bind_host(host: str) -> str:
-    """Loopback stays loopback. Any other name may mean something else on its own machine, so all interfaces listen."""
+    """Returns the interface on which to listen for `host`: loopback for loopback, and otherwise all of them.
+
+    Any other name may mean something else on its own machine.
+    """
     return host if host == "localhost" or host.startswith("127.") else ""
 
 
-def _call_roll(address: tuple[str, int], count: int, timeout: float) -> int:
+def _wait_for_check_ins(address: tuple[str, int], count: int, timeout: float) -> int:
     """Waits for every other process. Returns the number of machines that they all run on."""
-    deadline, nodes, present = time.monotonic() + timeout, {0: socket.gethostname()}, []
+    deadline = time.monotonic() + timeout
+    machines = {0: socket.gethostname()}  # by host
+    present = []
     with ExitStack() as connections:
         with socket.create_server(address, backlog=count) as server:
-            while len(nodes) < count and (left := deadline - time.monotonic()) > 0:
+            while len(machines) < count and (left := deadline - time.monotonic()) > 0:
                 server.settimeout(left)
                 with suppress(OSError, ValueError):
                     connection = connections.enter_context(server.accept()[0])
                     connection.settimeout(5)
-                    index, node = connection.recv(512).decode().split()
+                    index, machine = connection.recv(512).decode().split()
                     if 0 < int(index) < count:
-                        nodes[int(index)] = node
+                        machines[int(index)] = machine
                         present.append(connection)
-        late = ", ".join(str(index) for index in range(count) if index not in nodes)
-        verdict = (
-            f"Host {late} did not join within {timeout:g} s (hosts.timeout)." if late else str(len(set(nodes.values())))
-        )
+        late = ", ".join(str(index) for index in range(count) if index not in machines)
+        if late:
+            reply = f"Host {late} did not join within {timeout:g} s (hosts.timeout)."
+        else:
+            reply = str(len(set(machines.values())))
         for connection in present:
             with suppress(OSError):
-                connection.sendall(verdict.encode())
-    return _accept(verdict)
+                connection.sendall(reply.encode())
+    return _machine_count(reply)
 
 
-def _answer_roll(address: tuple[str, int], index: int, timeout: float) -> int:
+def _check_in(address: tuple[str, int], index: int, timeout: float) -> int:
+    """Reports to host 0, and waits for its reply. Returns the number of machines that all hosts run on."""
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         with suppress(OSError), socket.create_connection(address, timeout + 5) as connection:
             connection.sendall(f"{index} {socket.gethostname()}".encode())
-            if verdict := connection.makefile(errors="replace").read():
-                return _accept(verdict)
+            if reply := connection.makefile(errors="replace").read():
+                return _machine_count(reply)
         time.sleep(0.2)
     raise UserError(f"Host 0 did not answer at {address[0]}:{address[1]} within {timeout:g} s (hosts.timeout).")
 
 
-def _accept(verdict: str) -> int:
-    if not verdict.isdecimal():
-        raise UserError(verdict)
-    return int(verdict)
+def _machine_count(reply: str) -> int:
+    """Reads host 0's reply, which is that number or else an error's message."""
+    if not reply.isdecimal():
+        raise UserError(reply)
+    return int(reply)

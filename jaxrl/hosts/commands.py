@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from typing import Generic, TypeVar
 
 import jax
@@ -20,7 +19,7 @@ Worker = TypeVar("Worker")
 
 
 class Hosts(Generic[Worker]):
-    """This host's place in the cluster. On host 0, `worker` is the handle through which all hosts are commanded."""
+    """This host's place in the cluster. Host 0, the leader, commands every host's worker through `worker`."""
 
     def __init__(self, make_worker: Callable[[], Worker], config: HostsConfig) -> None:
         self._make_worker = make_worker
@@ -36,7 +35,8 @@ class Hosts(Generic[Worker]):
         return self._links.stop_signal
 
     def catching_stop_signals(self) -> AbstractContextManager[None]:
-        return catching_stop_signals(partial(setattr, self._links, "stop_signal"))
+        """While this is entered, a stop signal to this process only sets `stop_signal`, on every host."""
+        return catching_stop_signals(self._links.request_stop)
 
     async def _broadcast(self, command: Command) -> object:
         def lead() -> object:
@@ -60,6 +60,7 @@ class Hosts(Generic[Worker]):
         return result
 
     def _follow(self) -> None:
+        """Executes host 0's commands until it ends the run."""
         with self.catching_stop_signals():
             for command, wants_result in self._links.commands():
                 result = self._thread.submit(self._execute, command).result()
@@ -69,7 +70,10 @@ class Hosts(Generic[Worker]):
 
 @contextmanager
 def join(config: HostsConfig, make_worker: Callable[[], Worker]) -> Iterator[Hosts[Worker]]:
-    """Joins the cluster. Host 0 runs the with-block; the other hosts execute its commands until it ends."""
+    """Joins the cluster. Host 0 runs the with-block; the other hosts execute its commands until it ends.
+
+    They then enter the block themselves, with nothing left to do.
+    """
     with keeping_freed_memory_on_cpu():
         cluster.start(config)
     hosts = Hosts(make_worker, config)

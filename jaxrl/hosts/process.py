@@ -2,17 +2,22 @@
 
 import os
 import signal
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from types import FrameType
 
 import fsspec.config
 import jax
 
 
 def configure_process(shared_folder: str | None = None) -> None:
-    """Only one host writes the compile cache, so several hosts keep it in a folder that they share."""
+    """Sets up the compile cache and the access to buckets.
+
+    Only one host writes the compile cache, so several hosts keep it in a `shared_folder`.
+    """
     # Other hosts and the fleet write to the same folders, so a cached listing would go stale.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
@@ -21,14 +26,22 @@ def configure_process(shared_folder: str | None = None) -> None:
 
 
 @contextmanager
-def catching_stop_signals(note: Callable[[int], None]) -> Iterator[None]:
-    """The first SIGTERM or Ctrl-C is only passed to `note`. A second Ctrl-C ends the process at once."""
+def catching_stop_signals(request_stop: Callable[[int], None]) -> Iterator[None]:
+    """Passes SIGTERM and the first Ctrl-C to `request_stop`, in place of their usual effect.
 
-    def request_stop(number: int, _: Any) -> None:
-        note(number)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    A second Ctrl-C ends the process at once. At a prompt or in a notebook, it raises `KeyboardInterrupt` instead.
+    Python gives signals only to the main thread, so in any other this does nothing.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
 
-    before = {number: signal.signal(number, request_stop) for number in (signal.SIGTERM, signal.SIGINT)}
+    def on_signal(number: int, _: FrameType | None) -> None:
+        request_stop(number)
+        interactive = hasattr(sys, "ps1")
+        signal.signal(signal.SIGINT, signal.default_int_handler if interactive else signal.SIG_DFL)
+
+    before = {number: signal.signal(number, on_signal) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
         yield
     finally:

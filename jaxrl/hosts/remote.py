@@ -11,12 +11,16 @@ Result = TypeVar("Result")
 Parameters = ParamSpec("Parameters")
 
 
+# Methods that each return the next object, from a host's worker to the target of a command.
+_Path = tuple[Callable[..., object], ...]
+
+
 @dataclass(frozen=True)
 class Command:
     """A method call that can be sent to another host. Methods travel by their qualified names."""
 
-    path: tuple[Callable[[Any], Any], ...]  # from the host's worker to the object
-    method: Callable[..., Any]
+    path: _Path
+    method: Callable[..., object]
     args: tuple[object, ...]
     kwargs: dict[str, object]
 
@@ -32,9 +36,10 @@ class Remote(Generic[Target]):
     """Runs a method of `Target` on all hosts at once, as in `await worker.call(Worker.save, step, record)`."""
 
     host_count: int
+    # A result has the type that its command's method returns.
     _broadcast: Callable[[Command], Awaitable[Any]]
     _scatter: Callable[[Sequence[Command]], Awaitable[list[Any]]]
-    _path: tuple[Callable[[Any], Any], ...] = ()
+    _path: _Path = ()
 
     @staticmethod
     def local(target: Part) -> "Remote[Part]":

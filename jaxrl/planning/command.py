@@ -17,6 +17,7 @@ from jaxrl.planning import compiler, shapes
 from jaxrl.planning.hardware import Hardware
 from jaxrl.planning.report import as_text, describe, describe_candidate
 from jaxrl.planning.search import Candidate, Search, changed
+from jaxrl.rollout.episodes import episode_kind
 
 log = logging.getLogger("jaxrl")
 
@@ -112,7 +113,7 @@ def _what_would_fit(search: Search) -> Iterator[dict[str, Any]]:
     shorter = [
         changed(changed(config, "rollout", max_new_tokens=n), "eval", max_new_tokens=None)
         for n in (new_tokens // 2, new_tokens // 4, new_tokens // 8)
-        if n > config.algorithm.overlong_buffer and config.rollout.episode != "delethink"
+        if n > config.algorithm.overlong_buffer and episode_kind(config).can_be_shortened
     ]
     kinds = [
         [(config, larger) for larger in hardware.larger()],

@@ -18,7 +18,9 @@ from jaxrl.models.source import architecture_of
 from jaxrl.models.transformer import Transformer
 from jaxrl.parallel.mesh import build_mesh
 from jaxrl.parallel.sharding import Layout, round_up
-from jaxrl.rollout.limits import Limits, limits
+from jaxrl.rollout.episodes import episode_kind
+from jaxrl.rollout.limits import limits
+from jaxrl.rollout.types import Limits
 
 # Below these, a device's matmuls are too small to be efficient.
 _LEAST_TOKENS = {"cpu": 256, "gpu": 4096, "tpu": 4096}
@@ -77,15 +79,9 @@ def replayed_routes(config: Config, arch: Architecture) -> tuple[int, int, int] 
 
 def sampling_limits(config: Config, arch: Architecture, longest_prompt: int) -> Limits:
     """Refuses prompts that leave an episode no room."""
-    found, chunks = limits(config, longest_prompt, evaluating=True), config.delethink
-    if config.rollout.episode == "delethink" and chunks.budget == "context":
-        context = min(config.rollout.max_new_tokens, config.eval.max_new_tokens or config.rollout.max_new_tokens)
-        if found.prompt >= context:
-            raise UserError(
-                f"With delethink.budget=context, the longest prompt ({longest_prompt} tokens) and the carry "
-                f"({found.prompt - longest_prompt}) leave no room in max_new_tokens ({context}). "
-                "Lower data.max_prompt_tokens."
-            )
+    episode = episode_kind(config)
+    episode.check_prompts(longest_prompt)
+    found = episode.limits(longest_prompt, evaluating=True)
     if found.sequence > arch.max_positions:
         raise UserError(
             f"The longest prompt and max_new_tokens ({found.sequence} tokens together) exceed the model's "

@@ -10,6 +10,7 @@ from jaxrl.errors import UserError
 if TYPE_CHECKING:  # slow to import
     from transformers import PreTrainedTokenizerBase
 
+# Placeholders for the two messages, to find what the template puts around them.
 _SAID = "\0said\0"
 _REPLIED = "\0replied\0"
 
@@ -22,8 +23,11 @@ class Chat:
     render: Callable[[list[dict[str, str]], str], str]  # from messages, and their place for an error, to text
 
     def reply_tokens(self, text: str, after: int | None) -> list[int]:
-        """`after` is the stop token that the model wrote, which the template is not to repeat."""
-        before, behind = self.around_reply
+        """Returns the tokens that close the model's turn, give `text` as the user's, and open the model's next.
+
+        `after` is the stop token that the model wrote, which the template is not to repeat.
+        """
+        before, behind = self._around_reply
         ended = "" if after is None else self.tokenizer.decode([after])
         encode = self.tokenizer.encode
         return [
@@ -33,8 +37,12 @@ class Chat:
             *encode(behind, add_special_tokens=False),
         ]
 
+    def check_second_turn(self) -> None:
+        """Refuses a template that cannot show a reply to the model."""
+        _ = self._around_reply
+
     @cached_property
-    def around_reply(self) -> tuple[str, str]:
+    def _around_reply(self) -> tuple[str, str]:
         """The template's text from the end of the model's turn to the reply, and from there to its next turn."""
         turns = (("user", "?"), ("assistant", _SAID), ("user", _REPLIED))
         text = self.render([{"role": role, "content": content} for role, content in turns], "a second turn")

@@ -1,6 +1,6 @@
 """A step's worth of groups, and the simplest way to gather one: in rounds, with nothing left running."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl.config import Config
 from jaxrl.data.types import Problem
+from jaxrl.errors import UserError
 from jaxrl.losses import is_informative
 from jaxrl.rollout.draws import Draws, problem_of
 from jaxrl.rollout.groups import GroupRunner
@@ -16,10 +17,11 @@ from jaxrl.rollout.types import Group
 
 @dataclass
 class Collection:
-    """What one step sampled."""
+    """The groups that one step sampled, by what becomes of them."""
 
     draws: Draws = field(default_factory=Draws)  # after this step
-    kept: list[Group] = field(default_factory=list)
+    kept: list[Group] = field(default_factory=list)  # to be trained on
+    filtered: list[Group] = field(default_factory=list)  # dropped by the user's own loop
     uniform: list[Group] = field(default_factory=list)  # dropped by dynamic sampling
     failed: list[Group] = field(default_factory=list)  # dropped because a reward or an episode failed
     surplus: list[Group] = field(default_factory=list)  # not needed; drawn again later
@@ -29,30 +31,70 @@ class Collection:
 
     @property
     def sampled(self) -> list[Group]:
-        return [*self.kept, *self.uniform, *self.failed, *self.surplus]
+        """Every group that finished."""
+        return [*self.kept, *self.filtered, *self.uniform, *self.failed, *self.surplus]
+
+    @property
+    def scored(self) -> list[Group]:
+        """Every group with a reward for each of its responses."""
+        return [*self.kept, *self.filtered, *self.uniform, *self.surplus]
 
     @property
     def errors(self) -> list[str]:
+        """The rewards' errors."""
         return [error for group in self.failed for error in group.errors]
 
     @property
     def failures(self) -> list[str]:
+        """The episodes' errors."""
         return [failure for group in self.failed for failure in group.failures]
 
-    def drops(self, group: Group, *, dynamic: bool) -> bool:
-        """Files a group that is not to be trained on."""
+    def drop_if_unusable(self, group: Group, *, dynamic_sampling: bool) -> bool:
+        """Adds a group that cannot be trained on to `failed` or `uniform`. Returns whether it did."""
         if group.errors or group.failures:
-            self.failed.append(without_routes(group))
-        elif dynamic and not is_informative(np.array([score.correct for score in group.scores])):
-            self.uniform.append(without_routes(group))
-        else:
-            return False
-        return True
+            self.failed.append(group.without_routes())
+            return True
+        if dynamic_sampling and not is_informative(np.array(group.correct)):
+            self.uniform.append(group.without_routes())
+            return True
+        return False
+
+    def keeping(self, groups: Iterable[Group]) -> "Collection":
+        """Returns a copy that keeps `groups`, in their order, and counts the other kept ones as `filtered`.
+
+        Each must be one of the kept groups, though its rewards may have changed.
+        """
+        if not isinstance(groups, Iterable):
+            raise UserError(f"update() takes a list of the groups from collect(); got {type(groups).__name__}.")
+        chosen = list(groups)
+        if len(chosen) > len(self.kept):
+            raise UserError(
+                f"update() got {len(chosen)} groups, but collect() returned {len(self.kept)}. "
+                "For a larger batch, raise rollout.prompts_per_step."
+            )
+        remaining = {group.draw: group for group in self.kept}
+        for group in chosen:
+            if not isinstance(group, Group):
+                raise UserError(f"update() takes the groups from collect(); one is a {type(group).__name__}.")
+            original = remaining.pop(group.draw, None)
+            if original is None:
+                raise UserError(
+                    f"update() got the group of draw {group.draw} twice, or from another collect() than the last. "
+                    "Each is trained on once; algorithm.epochs makes more passes over a batch."
+                )
+            if not len(group.attempts) == len(group.scores) == len(original.attempts):
+                raise UserError(
+                    f"The group of draw {group.draw} has {len(group.scores)} scored responses, but "
+                    f"rollout.samples_per_prompt is {len(original.attempts)}. Keep or drop whole groups."
+                )
+        return replace(self, kept=chosen, filtered=[group.without_routes() for group in remaining.values()])
 
 
 class Collector(Protocol):
+    """Gathers each step's groups from a sampler."""
+
     async def collect(self, step: int) -> Collection:
-        """The groups of `step`. The weights of the step before must have been published."""
+        """Returns the groups of `step`. The weights of the step before must have been published."""
 
     async def close(self) -> None:
         """Ends whatever is still being sampled."""
@@ -63,34 +105,34 @@ class Rounds(Collector):
     """Samples until the batch is full or the refills run out. Selection follows draw order, never timing."""
 
     def __init__(self, runner: GroupRunner, problems: Sequence[Problem], draws: Draws, config: Config) -> None:
-        self._runner, self._problems, self._draws, self._config = runner, problems, draws, config
+        self._runner = runner
+        self._problems = problems
+        self._draws = draws
+        self._config = config
 
     async def collect(self, step: int) -> Collection:
-        config, problems = self._config, self._problems
-        wanted, dynamic = config.rollout.prompts_per_step, config.algorithm.dynamic_sampling
-        out, count = Collection(self._draws), wanted
+        algorithm = self._config.algorithm
+        wanted = self._config.rollout.prompts_per_step
+        collection = Collection(self._draws)
+        round_size = wanted
         while True:
-            taken, out.draws = out.draws.take(count)
-            drawn = [(draw, problems[problem_of(draw, len(problems), config.seed, config.data)]) for draw in taken]
-            for group in await self._runner.run(drawn, (config.seed, step)):
-                if out.drops(group, dynamic=dynamic):
+            taken, collection.draws = collection.draws.take(round_size)
+            problems = [(draw, self._problem(draw)) for draw in taken]
+            for group in await self._runner.run(problems, (self._config.seed, step)):
+                if collection.drop_if_unusable(group, dynamic_sampling=algorithm.dynamic_sampling):
                     continue
-                if len(out.kept) < wanted:
-                    out.kept.append(group)
+                if len(collection.kept) < wanted:
+                    collection.kept.append(group)
                 else:
-                    out.surplus.append(without_routes(group))
-            shortfall = wanted - len(out.kept)
-            if not shortfall or out.refills == config.algorithm.max_refills:
-                self._draws = out.draws = out.draws.give_back([group.draw for group in out.surplus])
-                return out
-            out.refills += 1
-            count = 2 * shortfall if dynamic else shortfall
+                    collection.surplus.append(group.without_routes())
+            shortfall = wanted - len(collection.kept)
+            if not shortfall or collection.refills == algorithm.max_refills:
+                break
+            collection.refills += 1
+            round_size = 2 * shortfall if algorithm.dynamic_sampling else shortfall
+        collection.draws = collection.draws.give_back([group.draw for group in collection.surplus])
+        self._draws = collection.draws
+        return collection
 
-
-def without_routes(group: Group) -> Group:
-    """A group that is only logged need not hold hundreds of bytes for each token."""
-    attempts = []
-    for attempt in group.attempts:
-        sequences = tuple(replace(sequence, routes=None) for sequence in attempt.trajectory.sequences)
-        attempts.append(replace(attempt, trajectory=replace(attempt.trajectory, sequences=sequences)))
-    return replace(group, attempts=tuple(attempts))
+    def _problem(self, draw: int) -> Problem:
+        return self._problems[problem_of(draw, len(self._problems), self._config.seed, self._config.data)]

@@ -16,15 +16,18 @@ class Draws:
     unused: tuple[int, ...] = ()
 
     def take(self, count: int) -> tuple[list[int], "Draws"]:
+        """Returns the next `count` draws, unused ones first, and the state after them."""
         again = self.unused[:count]
         cursor = self.cursor + count - len(again)
         return [*again, *range(self.cursor, cursor)], Draws(cursor, self.unused[count:])
 
     def give_back(self, draws: list[int]) -> "Draws":
+        """Returns the state in which `draws` will be taken again."""
         return Draws(self.cursor, tuple(sorted((*self.unused, *draws))))
 
 
 def problem_of(draw: int, problems: int, seed: int, config: DataConfig) -> int:
+    """Returns the position, among so many `problems`, of the one that `draw` names."""
     if config.replacement:
         return int(np.random.default_rng([seed, draw]).integers(problems))
     epoch, place = divmod(draw, problems)

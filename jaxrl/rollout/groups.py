@@ -11,7 +11,7 @@ from jaxrl.data.types import Problem
 from jaxrl.rewards.scoring import RewardFailed, Scorer
 from jaxrl.rewards.types import Response
 from jaxrl.rollout.chat import Chat
-from jaxrl.rollout.episodes import single_turn
+from jaxrl.rollout.episodes.single_turn import single_turn
 from jaxrl.rollout.turns import Turns
 from jaxrl.rollout.types import Attempt, Episode, Group, Trajectory
 from jaxrl.samplers.types import EpisodeFailed, Sampler, Sampling
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class EpisodeTimedOut(EpisodeFailed):
-    pass
+    """An episode ran past `rollout.episode_timeout`."""
 
 
 @dataclass(frozen=True)
@@ -33,24 +33,27 @@ class GroupRunner:
     sampling: Sampling
     samples: int
     episode: Episode = single_turn
-    concurrency: int = sys.maxsize  # the reward's
+    concurrency: int = sys.maxsize  # most responses being scored at once
     timeout: float = 0  # seconds for an episode; 0 for no limit
 
     async def run(self, draws: Iterable[tuple[int, Problem]], key: tuple[int, ...]) -> list[Group]:
-        """Each response is scored as it finishes, while the others are still being sampled."""
+        """Returns a group for each draw and its problem. `key` is the seed and the step, for the random numbers.
+
+        Each response is scored as it finishes, while the others are still being sampled.
+        """
         draws = list(draws)
         scoring = asyncio.Semaphore(self.concurrency)
-        results = await _all(
+        results = await _gather_or_cancel(
             self._attempt(problem, (*key, draw, sample), scoring)
             for draw, problem in draws
             for sample in range(self.samples)
         )
         groups = []
         for i, (draw, problem) in enumerate(draws):
-            own = results[i * self.samples : (i + 1) * self.samples]
-            attempts = tuple(result for result in own if isinstance(result, Attempt))
-            failures = tuple(str(result) for result in own if isinstance(result, EpisodeFailed))
-            timeouts = sum(isinstance(result, EpisodeTimedOut) for result in own)
+            outcomes = results[i * self.samples : (i + 1) * self.samples]
+            attempts = tuple(result for result in outcomes if isinstance(result, Attempt))
+            failures = tuple(str(result) for result in outcomes if isinstance(result, EpisodeFailed))
+            timeouts = sum(isinstance(result, EpisodeTimedOut) for result in outcomes)
             groups.append(Group(draw, problem, attempts, failures, timeouts))
         return groups
 
@@ -60,8 +63,8 @@ class GroupRunner:
         try:
             trajectory = await self._run_episode(problem, key)
         except EpisodeFailed as error:
-            return error.with_traceback(None)  # which would keep the episode's sequences alive
-        # A list of ids takes ten times the memory of an array, so a response gets one only when its turn has come.
+            return error.with_traceback(None)  # A traceback would keep the episode's sequences alive.
+        # A list of ids takes ten times the memory of an array, so the reward's input is built only when needed.
         async with scoring:
             return await self._score(problem, trajectory)
 
@@ -70,7 +73,7 @@ class GroupRunner:
         if not self.timeout:
             return await episode
         # Not `asyncio.wait_for`, which would wait for ever on an episode that ignores being cancelled.
-        task = asyncio.create_task(episode)
+        task = asyncio.ensure_future(episode)
         try:
             finished, _ = await asyncio.wait([task], timeout=self.timeout)
         finally:
@@ -91,8 +94,8 @@ class GroupRunner:
         return Attempt(trajectory, text, score)
 
 
-async def _all(jobs: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `gather`, but the first error ends the other jobs."""
+async def _gather_or_cancel(jobs: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first error cancels the other jobs."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         return await asyncio.gather(*tasks)

@@ -12,10 +12,12 @@ class EpisodeFailed(Exception):
 
 @dataclass(frozen=True)
 class Sampling:
+    """The settings of one request."""
+
     max_new_tokens: int
     temperature: float = 1.0
     top_p: float = 1.0
-    top_k: int = 0
+    top_k: int = 0  # 0 for all
     stop: tuple[str, ...] = ()  # the token that completes one of these is the response's last
 
 
@@ -29,20 +31,22 @@ class Sequence:
     loss_mask: np.ndarray  # which response tokens are trained on
     versions: np.ndarray  # the step whose weights sampled each response token
     finish_reason: str  # "stop" or "length"
-    routes: np.ndarray | None = None  # [prompt + response - 1, layers, top_k]
+    routes: np.ndarray | None = None  # the experts of each token: [prompt + response - 1, layers, top_k]
     temperatures: np.ndarray | None = None  # of each response token, if any differs from the run's
     stop_string: str | None = None  # the one that ended the response, if any did
     budget_spent: bool = False  # its episode asked for another turn, and there was no room
 
     @property
     def ends_with_stop_token(self) -> bool:
-        """Such a token is not part of the text. A stop string is."""
+        """Whether a stop token ended the response. Such a token is not part of its text, as a stop string is."""
         return self.finish_reason == "stop" and self.stop_string is None
 
 
 class Sampler(Protocol):
+    """Continues token ids with a version of the policy's weights. `jaxrl.trainer.engines` starts each kind."""
+
     async def publish(self, version: int) -> None:
-        """Starts to hand over the trainer's present weights."""
+        """Starts to hand over the trainer's present weights, which are those after step `version`."""
 
     async def generate(self, prompt: np.ndarray, sampling: Sampling, key: tuple[int, ...]) -> Sequence:
         """Continues `prompt`. `key` is (seed, step, draw, sample, turn): it names the request and its group."""
@@ -56,4 +60,5 @@ class Sampler(Protocol):
         return
 
     def take_metrics(self) -> dict[str, float | None]:
+        """Returns the sampler's own metrics for the step's line."""
         return {}

@@ -7,6 +7,7 @@ from statistics import median
 
 from jaxrl.config import Config
 from jaxrl.errors import Stopped
+from jaxrl.rollout.episodes import episode_kind
 from jaxrl.telemetry.metrics import Line, number, number_or_none
 
 log = logging.getLogger("jaxrl")
@@ -159,10 +160,7 @@ class Alarms:
         )
 
     def _cut_off(self, line: Line) -> str:
-        if self._config.rollout.episode == "delethink":
-            limit = f"delethink.chunks={self._config.delethink.chunks}"
-        else:
-            limit = f"rollout.max_new_tokens={self._config.rollout.max_new_tokens}"
+        limit = episode_kind(self._config).length_setting()
         return f"{line['response/truncated']:.0%} of responses were cut off at {limit}. Raise it"
 
     def _gap_remedies(self, line: Line) -> list[str]:

@@ -1,7 +1,6 @@
 """Turns running out of memory into advice. See docs/memory.md."""
 
 import re
-from typing import Any
 
 import jax
 
@@ -12,12 +11,13 @@ _OUT_OF_MEMORY = re.compile(r"out.of.memory|RESOURCE_EXHAUSTED.*(hbm|allocat|res
 
 
 def explain_out_of_memory(error: BaseException, phase: str, config: Config) -> str | None:
-    """A message that names the phase and the settings to change, or None if the error is of another kind."""
+    """Returns a message that names the phase and the settings to change, or None for any other kind of error."""
     if isinstance(error, UserError | Stopped):  # it may quote a server that ran out, and has its own advice
         return None
     cause = next((line.strip() for line in str(error).splitlines() if _OUT_OF_MEMORY.search(line)), None)
-    # A kernel's scratch space does not depend on any setting.
-    if re.search(r"\b[vs]mem\b", cause or "") or not (cause or isinstance(error, MemoryError)):
+    if not cause and not isinstance(error, MemoryError):
+        return None
+    if cause and re.search(r"\b[vs]mem\b", cause):  # a kernel's scratch space, which depends on no setting
         return None
     changes = [*_remedies(phase, config), "use more devices"]
     if jax.default_backend() == "gpu" and not config.sglang.colocate:
@@ -30,8 +30,11 @@ def explain_out_of_memory(error: BaseException, phase: str, config: Config) -> s
 
 
 def _remedies(phase: str, config: Config) -> list[str]:
-    memory, rollout = config.memory, config.rollout
-    embedded, frozen = rollout.engine == "embedded", config.kl.coef or config.distill.teacher or config.model.lora_rank
+    """Lists the changes that would lower the peak of this phase, and that the config has not yet made."""
+    memory = config.memory
+    rollout = config.rollout
+    embedded = rollout.engine == "embedded"
+    has_frozen_weights = bool(config.kl.coef or config.distill.teacher or config.model.lora_rank)
     longest = "eval.max_new_tokens" if phase == "validation" else "rollout.max_new_tokens"
     sampling = {
         f"lower rollout.cache_gib (now {rollout.cache_gib or 'automatic'}), the size of the KV cache": embedded,
@@ -43,16 +46,16 @@ def _remedies(phase: str, config: Config) -> list[str]:
     passes = {
         f"set memory.remat to `full` or `offload` (now `{memory.remat}`)": memory.remat in ("none", "attention"),
         "set memory.remat=offload": memory.remat == "full",
-        f"lower memory.tokens_per_device (now {memory.tokens_per_device})": memory.tokens_per_device,
+        f"lower memory.tokens_per_device (now {memory.tokens_per_device})": memory.tokens_per_device > 0,
         "raise mesh.context, which splits each row": True,
     }
     state = {
         "set memory.offload_optimizer=true": not memory.offload_optimizer,
-        "set memory.offload_frozen=true": frozen and not memory.offload_frozen,
+        "set memory.offload_frozen=true": has_frozen_weights and not memory.offload_frozen,
         "set model.dtype=bfloat16": config.model.dtype != "bfloat16",
         "train adapters, with model.lora_rank": not config.model.lora_rank,
     }
-    by_phase: dict[str, dict[str, Any]] = {
+    by_phase = {
         "rollout": sampling,
         "validation": sampling,
         "weight_sync": sampling,

@@ -1,128 +1,180 @@
-"""Turns groups and updates into what is logged. docs/runs.md lists the keys."""
+"""Turns groups and updates into what is logged. A new metric goes here, and into the table in docs/runs.md."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxrl.data.text import text_of
+from jaxrl.learner.loss import Metrics as UpdateSums
 from jaxrl.learner.packing import Batch
 from jaxrl.rollout.collection import Collection
-from jaxrl.rollout.types import Group
+from jaxrl.rollout.types import Attempt, Group
+from jaxrl.telemetry.metrics import Metrics, Response
+
+if TYPE_CHECKING:  # slow to import
+    from transformers import PreTrainedTokenizerBase
 
 
-def response_metrics(groups: Sequence[Group]) -> dict[str, Any]:
-    attempts = [attempt for group in groups for attempt in group.attempts]
+def response_metrics(groups: Sequence[Group]) -> Metrics:
+    """Summarises the groups' rewards, errors and lengths."""
+    trajectories = [attempt.trajectory for group in groups for attempt in group.attempts]
+    sequences = [sequence for trajectory in trajectories for sequence in trajectory.sequences]
     scores = [score for group in groups for score in group.scores]
-    lengths = [attempt.trajectory.length for attempt in attempts]
-    parts = sorted({name for score in scores for name in score.parts})
+    lengths = [trajectory.length for trajectory in trajectories]
+    parts = {
+        f"reward/parts/{name}": _mean(score.parts[name] for score in scores if name in score.parts)
+        for name in sorted({name for score in scores for name in score.parts})
+    }
     return {
         "reward/mean": _mean(score.reward for score in scores),
         "reward/accuracy": _mean(score.correct for score in scores),
-        "reward/errors": len(attempts) - len(scores),
+        "reward/errors": len(trajectories) - len(scores),
         "response/episode_errors": sum(len(group.failures) for group in groups),
         "response/episode_timeouts": sum(group.timeouts for group in groups),
-        **{f"reward/parts/{name}": _mean(s.parts[name] for s in scores if name in s.parts) for name in parts},
+        **parts,
         "response/length": fmean(lengths),
         "response/max_length": max(lengths),
-        "response/sequences": fmean(len(attempt.trajectory.sequences) for attempt in attempts),
-        "response/truncated": fmean(attempt.trajectory.truncated for attempt in attempts),
-        "tokens/sampled": sum(int(np.count_nonzero(s.loss_mask)) for a in attempts for s in a.trajectory.sequences),
+        "response/sequences": len(sequences) / len(trajectories),
+        "response/truncated": fmean(trajectory.truncated for trajectory in trajectories),
+        "tokens/sampled": sum(int(np.count_nonzero(sequence.loss_mask)) for sequence in sequences),
     }
 
 
-def collection_metrics(collection: Collection, step: int) -> dict[str, Any]:
-    """Rewards and lengths cover all that was sampled, so that dynamic sampling does not bias them."""
-    counts = {f"groups/{name}": len(getattr(collection, name)) for name in ("kept", "uniform", "failed", "surplus")}
+def collection_metrics(collection: Collection, step: int) -> Metrics:
+    """Summarises a step's groups. Rewards and lengths cover all that was sampled, so that no filter biases them."""
     ages = [step - 1 - min(attempt.trajectory.versions[0] for attempt in group.attempts) for group in collection.kept]
-    others = {"groups/aborted": collection.aborted, "groups/refills": collection.refills}
-    staleness = {"staleness/mean": _mean(ages), "staleness/max": max(ages, default=None)}
-    return response_metrics(collection.sampled) | counts | others | staleness
+    return {
+        **response_metrics(collection.sampled),
+        "groups/kept": len(collection.kept),
+        "groups/filtered": len(collection.filtered),
+        "groups/uniform": len(collection.uniform),
+        "groups/failed": len(collection.failed),
+        "groups/surplus": len(collection.surplus),
+        "groups/aborted": collection.aborted,
+        "groups/refills": collection.refills,
+        "staleness/mean": _mean(ages),
+        "staleness/max": max(ages, default=None),
+    }
 
 
-def update_metrics(batches: Sequence[Batch], updates: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    def per_token(name: str, count: str = "tokens") -> Any:
-        tokens = sum(update[count] for update in updates)
-        return float(sum(update[name] for update in updates) / tokens) if tokens else None
+@dataclass(frozen=True)
+class _Updates:
+    """What the train step returned for each of a step's updates. Most values are sums over tokens."""
 
-    def mean(name: str) -> float:
-        return fmean(float(update[name]) for update in updates)
+    each: Sequence[UpdateSums]
 
-    any_tokens, names = per_token("tokens"), list(updates[0])
+    def mean(self, name: str) -> float:
+        return fmean(float(update[name]) for update in self.each)
+
+    def total(self, name: str) -> float:
+        return float(sum(update[name] for update in self.each))
+
+    def per_token(self, name: str, count: str = "tokens") -> float | None:
+        """Divides a sum by the number of tokens that it ran over. None if there were none."""
+        tokens = sum(update[count] for update in self.each)
+        return float(sum(update[name] for update in self.each) / tokens) if tokens else None
+
+
+def update_metrics(batches: Sequence[Batch[np.ndarray]], sums: Sequence[UpdateSums]) -> Metrics:
+    """Summarises a step's mini-batches, and the `sums` that the train step returned for each update."""
+    updates = _Updates(sums)
+    names = list(sums[0])
+    any_tokens = updates.total("tokens") > 0
     packed = sum(int(np.count_nonzero(batch.micro.real)) for batch in batches)
     places = sum(batch.micro.real[: batch.count].size for batch in batches)
-    metrics = {
-        "loss": mean("loss"),
-        "grad_norm": mean("grad_norm"),
+    metrics: Metrics = {
+        "loss": updates.mean("loss"),
+        "grad_norm": updates.mean("grad_norm"),
         "learning_rate": float(batches[0].learning_rate),
-        "skipped_updates": sum(not np.isfinite(u["grad_norm"] + u.get("critic/grad_norm", 0)) for u in updates),
-        "entropy": per_token("entropy"),
-        "clip_fraction": per_token("clipped") if "clipped" in names else None,
-        "mismatch/mean_logprob_gap": per_token("gap"),
-        "mismatch/max_logprob_gap": max(float(update["max_gap"]) for update in updates) if any_tokens else None,
+        "skipped_updates": sum(not np.isfinite(each["grad_norm"] + each.get("critic/grad_norm", 0)) for each in sums),
+        "entropy": updates.per_token("entropy"),
+        "clip_fraction": updates.per_token("clipped") if "clipped" in names else None,
+        "mismatch/mean_logprob_gap": updates.per_token("gap"),
+        "mismatch/max_logprob_gap": max(float(each["max_gap"]) for each in sums) if any_tokens else None,
         "tokens/packed": packed,
         "tokens/padding": 1 - packed / places if places else None,
         "micro_batches": sum(int(batch.count) for batch in batches),
-        **{name: per_token(name) for name in names if name.startswith(("mismatch/", "distill/", "objective/"))},
     }
+    for name in names:
+        if name.startswith(("mismatch/", "distill/", "objective/")):
+            metrics[name] = updates.per_token(name)
     if "kl" in names:
-        metrics |= {"kl": per_token("kl"), "kl_coef": float(batches[0].kl_coef)}
+        metrics["kl"] = updates.per_token("kl")
+        metrics["kl_coef"] = float(batches[0].kl_coef)
     if "expert_tokens" in names:
-        load = np.sum([update["expert_tokens"] for update in updates], axis=0)
+        load = np.sum([each["expert_tokens"] for each in sums], axis=0)  # [layers, experts]
         metrics["moe/max_load"] = float((load.max(1) / load.mean(1)).max()) if any_tokens else None
         metrics["moe/idle_experts"] = float((load == 0).mean()) if any_tokens else None
     if "critic/loss" in names:
-        own = {name.removeprefix("critic/"): per_token(name, "critic/tokens") for name in names if "critic/" in name}
-        spread = own["tokens"] and own["return^2"] - own["return"] ** 2
-        metrics |= {
-            "critic/loss": mean("critic/loss"),
-            "critic/grad_norm": mean("critic/grad_norm"),
-            "critic/clip_fraction": own["clipped"],
-            "critic/value": own["tokens"] and own["return"] - own["error"],
-            # Of the values from before this step's updates, so on responses that the critic has not seen.
-            "critic/explained_variance": 1 - (own["error^2"] - own["error"] ** 2) / spread
-            if (spread or 0) > 1e-6
-            else None,
-        }
+        metrics |= _critic_metrics(updates)
     return metrics
 
 
-def step_records(collection: Collection, tokenizer: Any, step: int) -> list[dict[str, Any]]:
-    fates = [("trained", group) for group in collection.kept] + [("dropped_uniform", g) for g in collection.uniform]
-    fates += [("dropped_episode_error" if g.failures else "dropped_reward_error", g) for g in collection.failed]
-    fates += [("dropped_aborted", group) for group in collection.slow]
-    return [record for fate, group in fates for record in response_records([group], tokenizer, step=step, status=fate)]
+def _critic_metrics(updates: _Updates) -> Metrics:
+    """The values are those from before the step's updates, so they are of responses that the critic has not seen."""
+
+    def mean(name: str) -> float:
+        return updates.per_token(f"critic/{name}", "critic/tokens") or 0.0
+
+    any_tokens = updates.total("critic/tokens") > 0
+    return_variance = mean("return^2") - mean("return") ** 2
+    error_variance = mean("error^2") - mean("error") ** 2
+    return {
+        "critic/loss": updates.mean("critic/loss"),
+        "critic/grad_norm": updates.mean("critic/grad_norm"),
+        "critic/clip_fraction": mean("clipped") if any_tokens else None,
+        "critic/value": mean("return") - mean("error") if any_tokens else None,
+        "critic/explained_variance": 1 - error_variance / return_variance if return_variance > 1e-6 else None,
+    }
 
 
-def response_records(groups: Iterable[Group], tokenizer: Any, **common: Any) -> Iterator[dict[str, Any]]:
+def step_records(collection: Collection, tokenizer: "PreTrainedTokenizerBase", step: int) -> list[Response]:
+    """Returns the lines of a step's file in `trajectories/`: one for each response that was trained on or dropped."""
+    statuses = [
+        *(("trained", group) for group in collection.kept),
+        *(("dropped_filtered", group) for group in collection.filtered),
+        *(("dropped_uniform", group) for group in collection.uniform),
+        *(("dropped_episode_error" if each.failures else "dropped_reward_error", each) for each in collection.failed),
+        *(("dropped_aborted", group) for group in collection.slow),
+    ]
+    records: list[Response] = []
+    for status, group in statuses:
+        records += response_records([group], tokenizer, {"step": step, "status": status})
+    return records
+
+
+def response_records(
+    groups: Iterable[Group], tokenizer: "PreTrainedTokenizerBase", labels: Mapping[str, object]
+) -> Iterator[Response]:
+    """Yields a record for each of the groups' episodes, starting with `labels`."""
     for group in groups:
         problem = group.problem
-        shared = {
-            **common,
-            "draw": group.draw,
-            "row": problem.index,
-            "prompt": text_of(tokenizer, problem.tokens),
-        }
+        shared = {**labels, "draw": group.draw, "row": problem.index, "prompt": text_of(tokenizer, problem.tokens)}
         for sample, attempt in enumerate(group.attempts):
-            score, trajectory, several = attempt.score, attempt.trajectory, attempt.trajectory.sequences
-            outcome = (
-                {"reward": score.reward, "correct": score.correct, "parts": score.parts}
-                if score
-                else {"error": attempt.error}
-            )
-            yield shared | {
-                "sample": sample,
-                "response": attempt.text,
-                "answer": problem.answer,
-                "length": trajectory.length,
-                "finish_reason": trajectory.sequences[-1].finish_reason,
-                "versions": trajectory.versions,
-                **outcome,
-                **({"sequences": [text_of(tokenizer, s.response) for s in several]} if len(several) > 1 else {}),
-            }
+            yield {**shared, "sample": sample, **_attempt_record(attempt, problem.answer, tokenizer)}
         for sample, failure in enumerate(group.failures, len(group.attempts)):
-            yield shared | {"sample": sample, "error": failure}
+            yield {**shared, "sample": sample, "error": failure}
+
+
+def _attempt_record(attempt: Attempt, answer: str, tokenizer: "PreTrainedTokenizerBase") -> Response:
+    trajectory = attempt.trajectory
+    record: dict[str, object] = {
+        "response": attempt.text,
+        "answer": answer,
+        "length": trajectory.length,
+        "finish_reason": trajectory.sequences[-1].finish_reason,
+        "versions": trajectory.versions,
+    }
+    if score := attempt.score:
+        record |= {"reward": score.reward, "correct": score.correct, "parts": score.parts}
+    else:
+        record["error"] = attempt.error
+    if len(trajectory.sequences) > 1:
+        record["sequences"] = [text_of(tokenizer, sequence.response) for sequence in trajectory.sequences]
+    return record
 
 
 def _mean(values: Iterable[float]) -> float | None:

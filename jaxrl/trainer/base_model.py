@@ -1,17 +1,23 @@
 """The model that a run starts from, before any weight is read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from jaxrl.config import Config
+from jaxrl.errors import UserError
 from jaxrl.models.source import Source
 from jaxrl.models.transformer import Transformer
 from jaxrl.planning.shapes import build_model
 
+if TYPE_CHECKING:  # slow to import
+    from transformers import PreTrainedTokenizerBase
+
 
 @dataclass
 class BaseModel:
-    """Opened on first use, which may download it. On host 0, the `Setup` and the `Worker` share one."""
+    """Each part is opened on first use, which may download it. On host 0, the start-up and the `Worker` share one."""
 
     config: Config
 
@@ -22,3 +28,26 @@ class BaseModel:
     @cached_property
     def model(self) -> Transformer:
         return build_model(self.config, self.source.arch)
+
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        return self.source.tokenizer()
+
+    @cached_property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """The ids that end a response: the model's own, and `rollout.stop_tokens`."""
+        ids = self.source.end_tokens() | {self.tokenizer.eos_token_id}
+        ids |= {self._token_id(str(token)) for token in self.config.rollout.stop_tokens}
+        return tuple(sorted(ids - {None}))
+
+    def check(self) -> None:
+        """Refuses a checkpoint that lacks weights or a tokenizer, and stop tokens that the model does not have."""
+        self.source.check(self.model.weights)
+        _ = self.stop_tokens
+
+    def _token_id(self, token: str) -> int:
+        ids: Sequence[int]
+        ids = [int(token)] if token.isdecimal() else self.tokenizer.encode(token, add_special_tokens=False)
+        if len(ids) != 1 or ids[0] >= self.model.arch.vocab:
+            raise UserError(f"rollout.stop_tokens: {token!r} is not one token of this model.")
+        return ids[0]

@@ -7,7 +7,6 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -60,13 +59,13 @@ def export(run_dir: str, out: str, step: int | None = None, dtype: str = "float3
     return checkpoint
 
 
-def _exported_config(hf_config: dict[str, Any], dtype: str) -> dict[str, object]:
+def _exported_config(hf_config: dict[str, object], dtype: str) -> dict[str, object]:
     """Adapts the base model's `config.json` to an export, which has no quantised weights and no multi-token block."""
     config = {key: value for key, value in hf_config.items() if key not in ("quantization_config", "expert_dtype")}
     if config["model_type"] == "deepseek_v4":
         config["num_nextn_predict_layers"] = 0
     if not config.get("architectures"):  # SGLang picks its model by this
-        config["architectures"] = [config["model_type"].title().replace("_", "") + "ForCausalLM"]
+        config["architectures"] = [str(config["model_type"]).title().replace("_", "") + "ForCausalLM"]
     return config | {"dtype": dtype, "torch_dtype": dtype}
 
 
@@ -100,7 +99,9 @@ def _tensors(
     for name, weight in model.weights.items():
         if weight.adapter:
             continue
-        stack = value = None  # a spilled file keeps its disk space for as long as it is mapped
+        # Let go of the last weight first: a spilled file keeps its disk space for as long as it is mapped.
+        stack = None
+        value = None
         if model.is_trained(name):
             stack = trained(name)
         adapter = name.removesuffix("weight") + "lora_"

@@ -22,9 +22,9 @@ log = logging.getLogger("jaxrl")
 
 
 def run_fleet(config: Config, host: str, port: int, advertise: str | None, list_file: str | None) -> None:
-    """Runs until it is stopped, or until every server has been given up."""
+    """Starts servers and prints their URLs. Runs until it is stopped, or until every server has been given up."""
     launch = Launch.plan(config, beside_trainer=False)
-    architecture_of(config.model.path)
+    architecture_of(config.model.path)  # It refuses a model that the trainer could not load.
     model = small_files(config.model.path) if config.sglang.dummy_load else Source(config.model.path).folder
     longest = limits(config, config.data.max_prompt_tokens, evaluating=True).sequence
     name = advertise or (socket.getfqdn() if host == "0.0.0.0" else host)
@@ -35,12 +35,15 @@ def run_fleet(config: Config, host: str, port: int, advertise: str | None, list_
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with ExitStack() as cleanup:
         servers = cleanup.enter_context(LocalServers(launch, model.resolve(), longest, None, host, port))
-        file, listed = epath.Path(list_file) if list_file else None, None
+        file = epath.Path(list_file) if list_file else None
         if file:
             file.parent.mkdir(parents=True, exist_ok=True)
             cleanup.callback(file.unlink, missing_ok=True)
+        listed = None
         while True:
-            if listed != (listed := "".join(f"{url}\n" for url in servers.urls(name))):
+            urls = "".join(f"{url}\n" for url in servers.urls(name))
+            if urls != listed:
+                listed = urls
                 print(listed, end="", flush=True)
                 if file:
                     write_atomically(file, listed.encode())

@@ -1,9 +1,10 @@
 """Everything that touches the devices. Every host has one `Worker`, and runs the same commands on it."""
 
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -12,14 +13,15 @@ from etils import epath
 from jaxrl.config import Config
 from jaxrl.data.text import text_of
 from jaxrl.errors import UserError
-from jaxrl.learner.auxiliary import AuxiliaryModels, weight_paths
+from jaxrl.learner.auxiliary import AuxiliaryModels, AuxiliaryParams, weight_paths
 from jaxrl.learner.learner import Learner
+from jaxrl.learner.loss import Metrics as UpdateSums
 from jaxrl.learner.optimizer import TrainState
 from jaxrl.learner.packing import Batch
 from jaxrl.learner.state import describe_auxiliary, describe_frozen, describe_state
 from jaxrl.models import weights
 from jaxrl.models.source import Source
-from jaxrl.models.transformer import Params, Transformer
+from jaxrl.models.transformer import Params
 from jaxrl.runs import checkpoints
 from jaxrl.samplers.embedded.engine import Engine
 from jaxrl.samplers.embedded.spec import SamplerSpec
@@ -28,23 +30,39 @@ from jaxrl.telemetry.out_of_memory import explain_out_of_memory
 from jaxrl.telemetry.profiles import Profiler
 from jaxrl.trainer.base_model import BaseModel
 from jaxrl.weights.publisher import Publisher
+from jaxrl_sglang.store import Manifest
+
+if TYPE_CHECKING:  # slow to import
+    from transformers import PreTrainedTokenizerBase
 
 
 class Worker:
-    """`cleanup` ends the telemetry, and turns running out of memory into advice."""
+    """One host's share of the weights, the embedded sampler and the checkpoints. Its first command is a `load_`.
+
+    `cleanup` frees the devices' memory, ends the telemetry, and turns running out of memory into advice.
+    """
 
     def __init__(self, config: Config, base: BaseModel, cleanup: ExitStack) -> None:
-        self.config, self.source, self.model, self._cleanup = config, base.source, base.model, cleanup
-        self._run_dir, self._phase = checkpoints.absolute(config.run_dir), "initializing"
+        self.config = config
+        self.source = base.source
+        self.model = base.model
+        self._cleanup = cleanup
+        self._run_dir = checkpoints.absolute(config.run_dir)
+        self._phase = "initializing"
         self._publisher: Publisher | None = None
-        cleanup.push(self._explain)
+        self._engine: Engine | None = None
+        cleanup.push(self._explain_out_of_memory)
         if config.model.dtype == "float32" and self.model.layout.platform != "cpu":
-            jax.config.update("jax_default_matmul_precision", "highest")  # the default rounds the operands
+            self._set_matmul_precision("highest")  # the default rounds the operands
 
     def load_for_training(
         self, spec: SamplerSpec | None, capacity: int, start: epath.Path | None, resume: bool
     ) -> None:
-        model, config = self.model, self.config
+        """Loads every model, and with `spec` builds the embedded sampler.
+
+        From the checkpoint `start` come the policy's weights, and with `resume` the optimiser and the critic too.
+        """
+        config = self.config
         if not (self._run_dir / "config.json").exists():
             raise UserError(
                 f"run_dir {self._run_dir} is not the folder that host 0 writes. Use one that all hosts share."
@@ -52,26 +70,21 @@ class Worker:
         self.monitor = self._cleanup.enter_context(MemoryMonitor(self._run_dir, config.telemetry.memory_period_ms))
         self.profiler = Profiler(self._run_dir, config.telemetry.profile_steps)
         self._cleanup.callback(self.profiler.stop)
-        described, auxiliary = describe_state(model, config), AuxiliaryModels.of(model, config)
-
-        def read(role: str, described: Params) -> Params:
-            return self._read(described, getattr(auxiliary, role), Source(weight_paths(config)[role]))
-
         if start and resume:
-            state = checkpoints.read_state(start, described)
+            state = checkpoints.read_state(start, describe_state(self.model, config))
         else:
-            critic = described.critic and TrainState(
-                read("critic", described.critic.params), weights.zeros(described.critic.adam)
-            )
-            state = TrainState(self._trained(start), weights.zeros(described.adam), critic)
-        others = {role: read(role, own) for role, own in describe_auxiliary(model, config).items()}
-        self._hold(spec, capacity, state, others)
+            state = self._initial_state(start)
+        described = describe_auxiliary(self.model, config)
+        auxiliary = {role: self._read_auxiliary(role, params) for role, params in described.items()}
+        self._build(spec, capacity, state, auxiliary)
         self.saver = checkpoints.Saver(self._run_dir, config.checkpoint)
 
     def load_for_sampling(self, spec: SamplerSpec | None, start: epath.Path | None) -> None:
-        self._hold(spec, 0, TrainState(self._trained(start), None), {})
+        """Loads only the policy: from the checkpoint `start`, or else from the base model."""
+        self._build(spec, 0, TrainState(self._read_trained(start), None), {})
 
-    def enter(self, step: int, phase: str) -> None:
+    def enter_phase(self, step: int, phase: str) -> None:
+        """Tells the telemetry what comes next. Raises if a checkpoint has failed in the background."""
         self._phase = phase
         self.monitor.enter(step, phase)
         self.saver.check()
@@ -80,18 +93,20 @@ class Worker:
         assert self._engine, "this run samples on a fleet"
         return self._engine
 
-    def publish_to_store(self, url: str, version: str) -> Future[Any]:
+    def publish_to_store(self, url: str, version: str) -> Future[Manifest]:
+        """Copies the policy off the devices, and starts to write it to the weight store."""
         config = self.config
-        self._publisher = self._publisher or Publisher(self.model, url, config.weights.full_every, config.hosts.timeout)
+        if self._publisher is None:
+            self._publisher = Publisher(self.model, url, config.weights.full_every, config.hosts.timeout)
         blocks = self._publisher.copy(self.learner.policy)
         if config.sglang.colocate:
             self.learner.offload()  # first, so that a whole version means that every host has left the GPUs
         return self._publisher.write(blocks, version)
 
-    def stage(self, mini_batch: Batch) -> None:
+    def stage(self, mini_batch: Batch[np.ndarray]) -> None:
         self.learner.stage(mini_batch)
 
-    def update(self) -> list[dict[str, Any]]:
+    def update(self) -> list[UpdateSums]:
         return self.learner.update()
 
     def start_profile(self, step: int) -> None:
@@ -100,34 +115,64 @@ class Worker:
     def stop_profile(self) -> None:
         self.profiler.stop()
 
-    def memory_metrics(self) -> dict[str, Any]:
+    def memory_metrics(self) -> dict[str, int | str]:
         return self.monitor.take_metrics()
+
+    def save(self, step: int, record: Mapping[str, object]) -> None:
+        self.saver.save(step, checkpoints.items_of(self.learner.state), record)
 
     def wait_for_checkpoints(self) -> None:
         self.saver.wait()
 
-    def save(self, step: int, record: dict[str, Any]) -> None:
-        self.saver.save(step, checkpoints.items_of(self.learner.state), record)
+    def _set_matmul_precision(self, precision: str) -> None:
+        """Sets it for the whole process, until the run ends."""
+        name = "jax_default_matmul_precision"
+        self._cleanup.callback(jax.config.update, name, jax.config.values[name])
+        jax.config.update(name, precision)
 
-    def _hold(self, spec: SamplerSpec | None, capacity: int, state: TrainState, others: dict[str, Params]) -> None:
-        frozen = self._read(describe_frozen(self.model, self.config))
-        self.learner = Learner(self.model, self.config, capacity, state, frozen, others)
-        self._engine = Engine(self.model, spec, lambda: self.learner.policy, self._text_of) if spec else None
+    def _build(self, spec: SamplerSpec | None, capacity: int, state: TrainState, auxiliary: AuxiliaryParams) -> None:
+        frozen = self._read_base(describe_frozen(self.model, self.config))
+        self.learner = Learner(self.model, self.config, capacity, state, frozen, auxiliary)
+        self._cleanup.callback(self._free)
+        if spec:
+            self._engine = Engine(self.model, spec, lambda: self.learner.policy, self._text_of)
+
+    def _free(self) -> None:
+        """Frees the arrays for a later run in this process, even if a variable still holds this one."""
+        if self._engine:
+            self._engine.release()
+        self._engine = None
+        self._publisher = None
+        del self.learner
+
+    def _initial_state(self, start: epath.Path | None) -> TrainState:
+        described = describe_state(self.model, self.config)
+        critic = None
+        if described.critic:
+            critic_params = self._read_auxiliary("critic", described.critic.params)
+            critic = TrainState(critic_params, weights.zeros(described.critic.adam))
+        return TrainState(self._read_trained(start), weights.zeros(described.adam), critic)
+
+    def _read_trained(self, checkpoint: epath.Path | None) -> Params:
+        described = describe_state(self.model, self.config).params
+        return checkpoints.read_params(checkpoint, described) if checkpoint else self._read_base(described)
+
+    def _read_base(self, described: Params) -> Params:
+        return weights.load(self.model, self.source, described, self.config.seed)
+
+    def _read_auxiliary(self, role: str, described: Params) -> Params:
+        """Reads weights of the `critic`, the `reference` or the `teacher`."""
+        model = getattr(AuxiliaryModels.of(self.model, self.config), role)
+        return weights.load(model, Source(weight_paths(self.config)[role]), described, self.config.seed)
 
     @cached_property
-    def _tokenizer(self) -> Any:
+    def _tokenizer(self) -> "PreTrainedTokenizerBase":
+        """Not the base model's, which episodes use on another thread."""
         return self.source.tokenizer()
 
     def _text_of(self, tokens: np.ndarray) -> str:
         return text_of(self._tokenizer, tokens)
 
-    def _trained(self, checkpoint: epath.Path | None) -> Params:
-        described = describe_state(self.model, self.config).params
-        return checkpoints.read_params(checkpoint, described) if checkpoint else self._read(described)
-
-    def _read(self, described: Params, model: Transformer | None = None, source: Source | None = None) -> Params:
-        return weights.load(model or self.model, source or self.source, described, self.config.seed)
-
-    def _explain(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def _explain_out_of_memory(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if error and (advice := explain_out_of_memory(error, self._phase, self.config)):
             raise UserError(advice) from error

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -11,8 +12,10 @@ import pytest
 
 pytest.importorskip("ale_py", reason="needs the atari extra")
 
+import jaxrl
 from jaxrl import cli
 from jaxrl.control.evaluation import summarise
+from jaxrl.flags import load_config
 from tests import tiny_runs
 
 pytestmark = pytest.mark.slow
@@ -37,6 +40,13 @@ def flags(run_dir, **changes):
         **{key.replace("__", "."): value for key, value in changes.items()},
     }
     return ["--config=appo_latency", *(f"--config.{key}={value}" for key, value in settings.items())]
+
+
+def test_a_thread_trains_from_python(tmp_path):
+    config = load_config("appo_latency", flags(tmp_path, steps=32)[1:])
+    with ThreadPoolExecutor() as pool:
+        lines = pool.submit(jaxrl.train, config).result()
+    assert lines == tiny_runs.lines(tmp_path / "metrics.jsonl") and lines[-1]["step"] == 32
 
 
 def test_a_synchronous_run_repeats_exactly_and_can_be_evaluated(tmp_path, capsys):

@@ -1,7 +1,11 @@
 """Two real processes on loopback."""
 
+import json
+import os
 import signal
 import socket
+import subprocess
+import sys
 import time
 
 import pytest
@@ -93,3 +97,39 @@ def test_a_host_that_never_starts_is_named(start_hosts):
 
 def test_the_leaders_bad_input_ends_every_host(start_hosts):
     assert all("missing.jsonl" in tiny_runs.finish(process, 1) for process in start_hosts(data__train="missing.jsonl"))
+
+
+SCRIPT = """
+import json, sys
+import jaxrl
+from jaxrl.flags import load_config
+
+config = load_config("grpo", sys.argv[1:])
+config.reward.name = lambda response: response.tokens[0] % 2
+with jaxrl.open_run(config) as run:
+    while run.step < config.steps:
+        run.update(run.collect()[::2])
+    evaluation = run.evaluate()
+    run.save()
+config.steps += 1
+print(json.dumps([run.is_leader, evaluation, jaxrl.train(config)]))
+"""
+
+
+def test_one_script_on_both_hosts_runs_its_own_loop_and_then_trains_on(tiny_folder, task, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        hosts = {"hosts__coordinator": f"127.0.0.1:{probe.getsockname()[1]}", "hosts__count": 2}
+    options = {"stdout": subprocess.PIPE, "cwd": tiny_runs.ROOT, "env": os.environ | {"JAX_NUM_CPU_DEVICES": "1"}}
+    flags = tiny_runs.flags(tiny_folder, task, tmp_path, steps=2, hosts__timeout=TIMEOUT, **hosts)[1:]
+    commands = [[sys.executable, "-c", SCRIPT, *flags, f"--config.hosts.index={index}"] for index in (0, 1)]
+    processes = [subprocess.Popen(command, **options) for command in commands]
+    try:
+        outputs = [process.communicate(timeout=400)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0]
+    leader, follower = (json.loads(output.splitlines()[-1]) for output in outputs)
+    lines = tiny_runs.lines(tmp_path / "metrics.jsonl")
+    assert leader == [True, follower[1], lines] and follower == [False, leader[1], lines]
+    assert "eval/accuracy" in leader[1] and [line["groups/kept"] for line in lines[1:]] == [2, 2, 4]

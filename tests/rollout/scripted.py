@@ -10,9 +10,8 @@ from jaxrl.data.prompts import PromptRenderer
 from jaxrl.data.types import Problem
 from jaxrl.rewards.types import Score
 from jaxrl.rollout.chat import Chat
-from jaxrl.rollout.episodes import load_episode
+from jaxrl.rollout.episodes import episode_kind
 from jaxrl.rollout.groups import GroupRunner
-from jaxrl.rollout.limits import limits
 from jaxrl.samplers.types import Sampler, Sampling, Sequence
 from tests import tiny
 
@@ -52,7 +51,7 @@ class SumScorer:
 
 
 def run(config, sampler, chat, prompts=([1, 5, 6],), *, samples=1, scorer=None, evaluating=False):
-    episode = load_episode(config, limits(config, max(map(len, prompts))), evaluating=evaluating)
+    episode = episode_kind(config).load(evaluating=evaluating)
     sampling = Sampling(config.rollout.max_new_tokens)
     runner = GroupRunner(sampler, scorer or SumScorer(), chat, sampling, samples, episode)
     problems = [Problem(i, np.array(prompt, np.int32), "42", {}) for i, prompt in enumerate(prompts)]

@@ -1,6 +1,7 @@
 """Several turns: the calculator, and a user's own episode."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ from hypothesis import strategies as st
 
 from jaxrl.config import Config, DataConfig, RolloutConfig
 from jaxrl.errors import Stopped, UserError
-from jaxrl.rollout.calculator import calculate
 from jaxrl.rollout.chat import Chat
+from jaxrl.rollout.episodes.calculator import calculate
 from tests.rollout import scripted
 
 EPISODES = """
@@ -210,3 +211,15 @@ def test_each_turn_has_its_own_settings_and_the_episode_sees_its_budget_spent(ch
 def test_a_bad_setting_of_a_turn_is_named(chat, mine, setting):
     (group,) = scripted.run(configure(f"{mine}:own_settings", **setting), scripted.Scripted(lambda *_: 9), chat)
     assert group.failures[0].startswith(f"ValueError: {next(iter(setting))} ")
+
+
+def test_a_lambda_that_returns_something_to_await_is_an_episode(chat):
+    config, sampler = configure("single_turn"), scripted.saying(chat, "a</s>")
+    config.rollout.episode = lambda sampler, problem: sampler.generate(problem.tokens)
+    assert scripted.run(config, sampler, chat)[0].texts == ["a"]
+    config.rollout.episode = lambda sampler, problem: "a"
+    with pytest.raises(UserError, match=r"episode [\w.<>]+<lambda> must be an `async def`"):
+        scripted.run(config, sampler, chat)
+    config.rollout.episode = partial(config.rollout.episode, hint=1)
+    with pytest.raises(UserError, match=r"Cannot call partial\(.*<lambda>\) with .*unexpected keyword argument 'hint'"):
+        scripted.run(config, sampler, chat)

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -20,18 +20,32 @@ from jaxrl.samplers.fleet.server import Reply, Request, ServerFault
 from jaxrl.samplers.stop_strings import find_stop_string
 from jaxrl.samplers.types import EpisodeFailed, Sampler, Sampling, Sequence
 from jaxrl.weights.manager import StoreManager, error_text
-from jaxrl_sglang.store import StoreError, new_version
+from jaxrl_sglang.store import Manifest, StoreError, new_version
 
 log = logging.getLogger("jaxrl")
 
-_FEWEST_TOKENS_PER_LOOK = 32
+_FEWEST_TOKENS_PER_PIECE = 32
 
 # Starts every host writing the policy's weights, given the store's URL and the version's name.
-WriteWeights = Callable[[str, str], Awaitable[Future[Any]]]
+WriteWeights = Callable[[str, str], Awaitable[Future[Manifest]]]
+
+
+@dataclass
+class _Response:
+    """A response so far, which may take several requests."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    routes: list[np.ndarray] = field(default_factory=list)  # of each request's new positions
+    failed_on: list[Member] = field(default_factory=list)
 
 
 class FleetSampler(Sampler):
-    """`replay` is the model's layers, top_k and experts, if routes are to be recorded."""
+    """Samples on SGLang servers, and hands them each version of the weights through the store.
+
+    `replay` is the model's layers, top_k and experts, if routes are to be recorded.
+    """
 
     def __init__(
         self,
@@ -43,36 +57,38 @@ class FleetSampler(Sampler):
         text_of: Callable[[np.ndarray], str],
         replay: tuple[int, int, int] | None = None,
     ) -> None:
-        self._write_weights, self._fleet, self._store_manager, self._config = (
-            write_weights,
-            fleet,
-            store_manager,
-            config,
-        )
-        self._stop_tokens, self._replay = stop_tokens, replay
+        self._write_weights = write_weights
+        self._fleet = fleet
+        self._store_manager = store_manager
+        self._config = config
+        self._stop_tokens = stop_tokens
         self._text_of = text_of
-        self._announced = self._visible = -1
-        self._steps: dict[str, int] = {}
+        self._replay = replay
+        self._published = -1  # the newest version that has left the devices
+        self._stored = -1  # the newest that is whole in the store
+        self._step_of_version: dict[str, int] = {}  # by its name in the store
         self._syncs: set[asyncio.Task[None]] = set()
         self._pruning = asyncio.Lock()
         self._times: dict[str, float] = {}
         self._counts: Counter[str] = Counter()
 
     async def publish(self, version: int) -> None:
-        """Returns once the weights have left the devices. The rest happens in the background."""
-        if version == self._announced:
+        """Returns once the weights have left the devices. They are stored and loaded in the background."""
+        if version == self._published:
             return
-        started, name = time.monotonic(), new_version(version)
-        await self.ready(self._announced)
+        started = time.monotonic()
+        name = new_version(version)
+        await self.ready(self._published)
         writing = await self._write_weights(self._store_manager.url, name)
-        self._announced, self._steps[name] = version, version
+        self._published = version
+        self._step_of_version[name] = version
         self._times["time/publish"] = time.monotonic() - started
         task = asyncio.create_task(self._sync(asyncio.wrap_future(writing), version, started))
         self._syncs.add(task)
         task.add_done_callback(self._syncs.discard)
 
     async def ready(self, version: int) -> None:
-        await self._fleet.until(lambda: self._visible >= version)
+        await self._fleet.until(lambda: self._stored >= version)
 
     async def release(self) -> None:
         if self._config.colocate:
@@ -84,7 +100,10 @@ class FleetSampler(Sampler):
         await asyncio.gather(*self._syncs, return_exceptions=True)
 
     def take_metrics(self) -> dict[str, float | None]:
-        counts, times, self._counts, self._times = self._counts, self._times, Counter(), {}
+        counts = self._counts
+        times = self._times
+        self._counts = Counter()
+        self._times = {}
         return {
             "time/publish": times.get("time/publish"),
             "time/sync": times.get("time/sync"),
@@ -95,68 +114,77 @@ class FleetSampler(Sampler):
         }
 
     async def generate(self, prompt: np.ndarray, sampling: Sampling, key: tuple[int, ...]) -> Sequence:
-        """New weights or a dead server end a request early. Another then carries on from the tokens so far."""
-        tokens, logprobs, versions = list[int](), list[float](), list[int]()
-        routes: list[np.ndarray] = []
-        ticket, failed_on = next(self._fleet.tickets), list[Member]()
-
-        def keep(request: Request, reply: Reply) -> bool:
-            """A request that is aborted while it waits in the server's queue comes back without routes."""
-            if reply.tokens and self._replay:
-                places = len(request.tokens) + len(reply.tokens) - 1 - (request.routes_from or 0)
-                if (new := reply.read_routes((places, *self._replay[:2]))) is None:
-                    return False
-                routes.append(new.astype(route_type(self._replay[2])))
-            tokens.extend(reply.tokens)
-            logprobs.extend(reply.logprobs)
-            versions.extend([self._steps[reply.version]] * len(reply.tokens))
-            return bool(reply.tokens)
-
+        """Continues `prompt`. If new weights or a dead server end a request early, another carries on from there."""
+        response = _Response()
+        tokens = response.tokens
+        ticket = next(self._fleet.tickets)
         found = None
         asked_for = 0
-        while not found and not (
-            tokens and (tokens[-1] in self._stop_tokens or len(tokens) == sampling.max_new_tokens)
-        ):
-            self._counts["interrupted"] += 0 < len(tokens) < asked_for
+        while not found and not self._has_ended(tokens, sampling):
             checked = len(tokens)
-            asked_for = _next_look(checked, sampling)
-            rest = dataclasses.replace(sampling, max_new_tokens=asked_for - checked)
-            known = sum(map(len, routes)) if self._replay else None
-            request = Request([*prompt.tolist(), *tokens], rest, self._stop_tokens, known)
-            async with self._fleet.dispatcher.place(key[:3], ticket, failed_on) as member:
-                try:
-                    # A server that is not current has been told to abort.
-                    if not keep(request, await member.generate(request)) and member.current:
-                        raise ServerFault("it returned no tokens, or not all their routes")
-                except ServerFault as fault:
-                    failed_on.append(member)
-                    if len(failed_on) > self._config.retries:
-                        raise EpisodeFailed(
-                            f"a request failed {len(failed_on)} times (sglang.retries), "
-                            f"last on {member.server.url}: {fault}"
-                        ) from None
-                    self._counts["retries"] += 1
+            if 0 < checked < asked_for:
+                self._counts["interrupted"] += 1
+            asked_for = _end_of_next_piece(checked, sampling)
+            piece = dataclasses.replace(sampling, max_new_tokens=asked_for - checked)
+            routes_from = sum(map(len, response.routes)) if self._replay else None
+            request = Request([*prompt.tolist(), *tokens], piece, self._stop_tokens, routes_from)
+            async with self._fleet.dispatcher.place(key[:3], ticket, response.failed_on) as member:
+                await self._extend(response, request, member)
             found = find_stop_string(np.array(tokens, np.int32), sampling.stop, self._text_of, checked)
         count = found.tokens if found else len(tokens)
         return Sequence(
             prompt=np.asarray(prompt, np.int32),
             response=np.array(tokens[:count], np.int32),
-            logprobs=np.array(logprobs[:count], np.float32),
+            logprobs=np.array(response.logprobs[:count], np.float32),
             loss_mask=np.ones(count, bool),
-            versions=np.array(versions[:count], np.int32),
+            versions=np.array(response.versions[:count], np.int32),
             finish_reason="stop" if found or tokens[-1] in self._stop_tokens else "length",
-            routes=np.concatenate(routes)[: len(prompt) + count - 1] if routes else None,
+            routes=np.concatenate(response.routes)[: len(prompt) + count - 1] if response.routes else None,
             stop_string=found.string if found else None,
         )
 
-    async def _sync(self, writing: asyncio.Future[Any], version: int, started: float) -> None:
+    def _has_ended(self, tokens: list[int], sampling: Sampling) -> bool:
+        return bool(tokens) and (tokens[-1] in self._stop_tokens or len(tokens) == sampling.max_new_tokens)
+
+    async def _extend(self, response: _Response, request: Request, member: Member) -> None:
+        """Sends one request, and adds what it returns to `response`. A server's fault uses up a retry."""
+        try:
+            added = self._add_reply(response, request, await member.generate(request))
+            # A server that is not current has been told to abort, and so may return nothing.
+            if not added and member.current:
+                raise ServerFault("it returned no tokens, or not all their routes")
+        except ServerFault as fault:
+            response.failed_on.append(member)
+            if len(response.failed_on) > self._config.retries:
+                raise EpisodeFailed(
+                    f"a request failed {len(response.failed_on)} times (sglang.retries), "
+                    f"last on {member.server.url}: {fault}"
+                ) from None
+            self._counts["retries"] += 1
+
+    def _add_reply(self, response: _Response, request: Request, reply: Reply) -> bool:
+        """Adds the reply's tokens to `response`, if it has any and all their routes. Returns whether it did."""
+        if reply.tokens and self._replay:
+            layers, top_k, experts = self._replay
+            positions = len(request.tokens) + len(reply.tokens) - 1 - (request.routes_from or 0)
+            routes = reply.read_routes((positions, layers, top_k))
+            if routes is None:  # as for a request that was aborted while it waited in the server's queue
+                return False
+            response.routes.append(routes.astype(route_type(experts)))
+        response.tokens.extend(reply.tokens)
+        response.logprobs.extend(reply.logprobs)
+        response.versions.extend([self._step_of_version[reply.version]] * len(reply.tokens))
+        return bool(reply.tokens)
+
+    async def _sync(self, writing: asyncio.Future[Manifest], version: int, started: float) -> None:
+        """Waits for a version to be stored, has the servers load it, and removes older ones."""
         fleet = self._fleet
         try:
             manifest = await writing
             self._store_manager.add(manifest)
-            self._visible = version
+            self._stored = version
             fleet.set_desired(version=manifest.version, released=False)
-            await fleet.until(lambda: fleet.settled or self._visible > version)
+            await fleet.until(lambda: fleet.settled or self._stored > version)
             self._times["time/sync"] = time.monotonic() - started
             await self._prune()
         except (ValueError, OSError, StoreError) as error:
@@ -173,7 +201,7 @@ class FleetSampler(Sampler):
                 log.warning("Old weights stay in %s for now: %s", self._store_manager.url, error_text(error))
 
 
-def _next_look(sampled: int, sampling: Sampling) -> int:
+def _end_of_next_piece(sampled: int, sampling: Sampling) -> int:
     """The response's length when the next request ends, unless a stop token ends it first.
 
     The servers have no tokenizer, so a response with stop strings is sampled in pieces and searched here. Each piece
@@ -181,4 +209,4 @@ def _next_look(sampled: int, sampling: Sampling) -> int:
     """
     if not sampling.stop:
         return sampling.max_new_tokens
-    return min(sampling.max_new_tokens, sampled + max(_FEWEST_TOKENS_PER_LOOK, sampled // 4))
+    return min(sampling.max_new_tokens, sampled + max(_FEWEST_TOKENS_PER_PIECE, sampled // 4))

@@ -33,7 +33,9 @@ class Unsuitable(ServerFault):
 
 @dataclass(frozen=True)
 class Request:
-    tokens: list[int]
+    """What one call of /generate asks for."""
+
+    tokens: list[int]  # the prompt, and any of the response so far
     sampling: Sampling
     stop_tokens: tuple[int, ...]
     routes_from: int | None = None  # the first position whose routes are wanted
@@ -41,19 +43,24 @@ class Request:
 
 @dataclass(frozen=True)
 class Reply:
+    """What one call of /generate returns."""
+
     tokens: list[int]
     logprobs: list[float]
     routes: bytes
-    version: str
+    version: str  # of the weights
 
     def read_routes(self, shape: tuple[int, ...]) -> np.ndarray | None:
-        """SGLang sends four bytes for each, and the plugin can send fewer."""
+        """Returns the chosen experts in this shape, or None if the bytes do not fit it.
+
+        SGLang sends four bytes for each, and the plugin can send fewer.
+        """
         width, rest = divmod(len(self.routes), math.prod(shape))
         return np.frombuffer(self.routes, f"<u{width}").reshape(shape) if width in (1, 2, 4) and not rest else None
 
 
 def open_session() -> aiohttp.ClientSession:
-    """Every request has its own connection, so that none can meet one that the server has just closed."""
+    """Opens an HTTP session. Each request has its own connection, so none meets one that a server has just closed."""
     key = os.environ.get(ADMIN_KEY_VARIABLE, "").strip()
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -63,18 +70,22 @@ def open_session() -> aiohttp.ClientSession:
 
 
 class Server:
+    """Calls the routes of the server at `url`. A call that fails, or runs past `timeout`, raises `ServerFault`."""
+
     def __init__(self, url: str, session: aiohttp.ClientSession, timeout: float) -> None:
-        self.url, self._session, self._timeout = url, session, timeout
+        self.url = url
+        self._session = session
+        self._timeout = timeout
 
     async def boot(self, timeout: float) -> str:
-        """A token that changes when the server restarts."""
+        """Checks that the server is ready, and returns a token that changes when it restarts."""
         try:
             state = await self._call("jaxrl/state", timeout=timeout)
         except ServerFault as fault:
             if fault.status == 404:
                 raise Unsuitable("it does not have jaxrl's plugin; docs/sglang.md says how to install it") from None
             raise
-        with _unexpected("/jaxrl/state"):
+        with _parsing_answer("/jaxrl/state"):
             if state["protocol"] != PROTOCOL:
                 raise Unsuitable("its plugin is from another release of jaxrl; run `jaxrl install-sglang` there again")
             if not state["ready"]:
@@ -82,6 +93,7 @@ class Server:
             return state["boot"]
 
     async def describe(self, store: str) -> dict[str, Any]:
+        """Returns the server's model and settings, and what it sees of the weight store."""
         return await self._call("jaxrl/describe", {"store": store})
 
     async def unpause(self) -> None:
@@ -89,7 +101,7 @@ class Server:
         await self._call("freeze_gc", {})  # SGLang asks this of itself at the start, but without our admin key
 
     async def abort_all(self) -> None:
-        """Aborted requests return what they have so far."""
+        """Aborts every request. Each returns what it has so far."""
         await self._call("abort_request", {"abort_all": True})
 
     async def empty(self) -> None:
@@ -113,9 +125,10 @@ class Server:
         await self._call(f"{'release' if released else 'resume'}_memory_occupation", {})
 
     async def generate(self, request: Request) -> Reply:
-        sampling, name = request.sampling, uuid.uuid4().hex
-        body: dict[str, Any] = {
-            "rid": name,
+        sampling = request.sampling
+        request_id = uuid.uuid4().hex
+        body: dict[str, object] = {
+            "rid": request_id,
             "input_ids": request.tokens,
             "return_logprob": True,
             "sampling_params": {
@@ -132,22 +145,26 @@ class Server:
             answer = await self._call("generate", body)
         except asyncio.CancelledError:
             with suppress(ServerFault):
-                await self._call("abort_request", {"rid": name}, timeout=1)
+                await self._call("abort_request", {"rid": request_id}, timeout=1)
             raise
         except ServerFault as fault:
             if fault.status == 400:  # the request's fault, so no other server would do better
                 raise EpisodeFailed(f"{self.url}: {fault}") from None
             raise
-        with _unexpected("/generate"):
-            about = answer["meta_info"]
-            sampled = about.get("output_token_logprobs") or []
-            tokens, logprobs = [entry[1] for entry in sampled], [entry[0] for entry in sampled]
+        with _parsing_answer("/generate"):
+            meta = answer["meta_info"]
+            sampled = meta.get("output_token_logprobs") or []
+            logprobs = [entry[0] for entry in sampled]
+            tokens = [entry[1] for entry in sampled]
             if None in logprobs:
                 raise ServerFault("its log-probabilities are not numbers")
-            return Reply(tokens, logprobs, base64.b64decode(about.get("routed_experts") or ""), about["weight_version"])
+            routes = base64.b64decode(meta.get("routed_experts") or "")
+            return Reply(tokens, logprobs, routes, meta["weight_version"])
 
-    async def _call(self, route: str, body: Any = None, timeout: float | None = None) -> Any:
-        timeout, name = timeout or self._timeout, "/" + route.partition("?")[0]
+    async def _call(self, route: str, body: dict[str, object] | None = None, timeout: float | None = None) -> Any:
+        """Posts `body`, or with none makes a GET request. Returns the answer's JSON, if it is that."""
+        timeout = timeout or self._timeout
+        name = "/" + route.partition("?")[0]
         try:
             async with (
                 asyncio.timeout(timeout),
@@ -167,12 +184,13 @@ class Server:
             raise ServerFault(
                 f"{name} answered {response.status}: {content[:400].decode(errors='replace')}", response.status
             )
-        with _unexpected(name):
+        with _parsing_answer(name):
             return json.loads(content) if is_json else None
 
 
 @contextmanager
-def _unexpected(route: str) -> Iterator[None]:
+def _parsing_answer(route: str) -> Iterator[None]:
+    """Turns an error in reading an answer into the server's fault."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError):

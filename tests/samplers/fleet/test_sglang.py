@@ -9,13 +9,16 @@ import shutil
 import signal
 import socket
 import sys
+import threading
 from collections import Counter
 
 import jax
 import psutil
 import pytest
 
+import jaxrl
 from jaxrl import cli
+from jaxrl.flags import load_config
 from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang import ADMIN_KEY_VARIABLE
 from jaxrl_sglang.store import Store, new_version
@@ -115,6 +118,24 @@ def test_each_turn_has_its_own_temperature_length_and_stop_strings(moe, task, tm
     (line,) = tiny_runs.lines(tmp_path / "run" / "metrics.jsonl")[1:]
     assert line["response/episode_errors"] == 0 and line["mismatch/max_logprob_gap"] < 1e-3
     assert 40 < line["response/max_length"] <= 82 and not line.get("fleet/interrupted")
+
+
+def test_the_fleet_samples_on_between_the_calls_of_ones_own_loop(dense, task, tmp_path):
+    def reward(response):
+        scored.release()
+        return response.tokens[0] % 2
+
+    scored = threading.Semaphore(0)
+    config = load_config("grpo", flags(dense, task, tmp_path, rollout__max_staleness=1)[1:])
+    config.reward.name = reward
+    with jaxrl.open_run(config) as run:
+        groups = run.collect()
+        assert all(scored.acquire(timeout=120) for _ in range(2 * 4 * 4)), "two steps' responses, with no further call"
+        run.update(groups[:1])
+        while run.step < config.steps:
+            run.update(run.collect())
+    assert column(tmp_path, "groups/filtered") == [3, 0, 0]
+    assert_each_draw_settled_once(tmp_path, 3)
 
 
 def test_colocated_servers_and_trainer_take_turns(dense, task, tmp_path, monkeypatch):
@@ -233,7 +254,9 @@ def test_the_plugin_refuses_bad_weights_without_touching_any(dense, tmp_path):
 
 KILLED_WHILE_PUBLISHING = """
 import os, sys
+import jaxrl
 from jaxrl import cli
+from jaxrl.flags import load_config
 from jaxrl_sglang.store import Store
 
 original = Store.open
@@ -278,20 +301,20 @@ def test_each_of_two_hosts_writes_its_own_part(dense, task, tmp_path):
 
 
 def test_with_every_server_gone_the_run_saves_and_says_why(dense, task, tmp_path, capsys, monkeypatch):
-    from jaxrl.trainer.loop import Loop
+    from jaxrl.trainer.trainer import Trainer
 
-    listed, original = tmp_path / "servers.txt", Loop.step
+    listed, original = tmp_path / "servers.txt", Trainer.collect
     listed.write_text(dense.url)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         dead = f"http://127.0.0.1:{taken.getsockname()[1]}"
 
-    async def step(loop, number):
-        if number == 2:
+    async def collect(trainer):
+        if trainer.run.step == 1:
             listed.write_text(dead)
-            await loop.sampler._fleet.until(lambda: dead in loop.sampler._fleet.members)
-        await original(loop, number)
+            await trainer.sampler._fleet.until(lambda: dead in trainer.sampler._fleet.members)
+        return await original(trainer)
 
-    monkeypatch.setattr(Loop, "step", step)
+    monkeypatch.setattr(Trainer, "collect", collect)
     changes = {"rollout__urls": "", "rollout__urls_file": listed, "sglang__patience": 5, "mesh__tensor": 2}
     assert train(dense, task, tmp_path / "run", **changes) == 1
     assert re.search(rf"no SGLang server has worked for 5 s.*{dead}.*Cannot connect", capsys.readouterr().err)
@@ -300,10 +323,10 @@ def test_with_every_server_gone_the_run_saves_and_says_why(dense, task, tmp_path
 
 def test_started_servers_are_killed_while_generating_and_while_syncing_and_rejoin(dense, task, tmp_path, monkeypatch):
     from jaxrl.samplers.fleet.server import Server
-    from jaxrl.trainer.loop import Loop
+    from jaxrl.trainer.trainer import Trainer
 
     now, killed, served = {"step": 0}, {}, Counter()
-    original_call, original_step = Server._call, Loop.step
+    original_call, original_collect = Server._call, Trainer.collect
 
     def process_of(server):
         port = f"--port={server.url.rpartition(':')[2]}"
@@ -322,18 +345,19 @@ def test_started_servers_are_killed_while_generating_and_while_syncing_and_rejoi
         asyncio.get_running_loop().call_later(0.5, victim.kill)
         return await original_call(server, route, *args, **options)
 
-    async def step(loop, number):
-        fleet = loop.sampler._fleet
+    async def collect(trainer):
+        number = trainer.run.step + 1
+        fleet = trainer.sampler._fleet
         await asyncio.wait_for(fleet.until(lambda: all(m.joined and m.current for m in fleet.members.values())), 400)
         now["step"] = number
         if number != 4:  # or the first to load might finish these few requests alone
-            await loop.sampler.publish(number - 1)
-            await loop.sampler.ready(number - 1)
+            await trainer.sampler.publish(number - 1)
+            await trainer.sampler.ready(number - 1)
             await fleet.until(lambda: fleet.settled)
-        await original_step(loop, number)
+        return await original_collect(trainer)
 
     monkeypatch.setattr(Server, "_call", call)
-    monkeypatch.setattr(Loop, "step", step)
+    monkeypatch.setattr(Trainer, "collect", collect)
     before = set(psutil.Process().children(recursive=True))
     assert train(dense, task, tmp_path, rollout__urls="", sglang__replicas=2, steps=5, mesh__tensor=2) == 0
     assert column(tmp_path, "fleet/retries")[1] > 0 and column(tmp_path, "groups/kept") == [4] * 5

@@ -1,0 +1,101 @@
+"""An episode that the user wrote. Nothing is known of it in advance, so its results are checked."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from jaxrl.config.values import FunctionSpec, function_name
+from jaxrl.data.types import Problem
+from jaxrl.errors import Stopped, UserError
+from jaxrl.rollout.episodes.kind import EpisodeKind
+from jaxrl.rollout.turns import Turns
+from jaxrl.rollout.types import Episode, Limits, Trajectory
+from jaxrl.samplers.types import EpisodeFailed, Sequence
+from jaxrl.user_code import describe_error, load_function
+
+
+class UserEpisode(EpisodeKind):
+    def load(self, *, evaluating: bool = False) -> Episode:
+        spec = self.config.rollout.episode
+        function = load_function(spec)
+        # Whether a lambda or an object returns something to await shows only when it is called.
+        is_named_def = isinstance(spec, str) and inspect.isfunction(function) and function.__name__ != "<lambda>"
+        if is_named_def and not inspect.iscoroutinefunction(function):
+            raise _not_async(spec)
+        return partial(_run_checked, spec, self.bind_arguments(function), self.limits(0, evaluating=evaluating))
+
+    def limits(self, prompt: int, *, evaluating: bool = False) -> Limits:
+        """The episode may write prompts of its own, so `data.max_prompt_tokens` counts in place of `prompt`."""
+        response = self.max_new_tokens(evaluating=evaluating)
+        longest = self.config.data.max_prompt_tokens + response
+        sequences = self.config.rollout.max_sequences
+        return Limits(prompt=longest - 1, sequence=longest, sequences=sequences, budget=sequences * response)
+
+
+async def _run_checked(
+    spec: FunctionSpec, function: Callable[..., object], limits: Limits, sampler: Turns, problem: Problem
+) -> Trajectory:
+    """Runs the episode. An error in the user's code costs one group; a result that cannot be trained stops the run."""
+    from jax.errors import JaxRuntimeError  # Here, because loading a config imports this file.
+
+    try:
+        running = function(sampler, problem)
+        if not inspect.isawaitable(running):
+            raise _not_async(spec)
+        result = await running
+    except (EpisodeFailed, Stopped, UserError, JaxRuntimeError):
+        raise
+    except Exception as error:
+        raise EpisodeFailed(describe_error(error, spec)) from None
+    if not isinstance(result, Trajectory):
+        result = Trajectory(tuple(result) if isinstance(result, list | tuple) else (result,))
+    if fault := _trajectory_fault(result, limits):
+        raise Stopped(f"Error: the episode {function_name(spec)} {fault}.")
+    return dataclasses.replace(result, sequences=tuple(map(_without_greedy_tokens, result.sequences)))
+
+
+def _not_async(spec: FunctionSpec) -> UserError:
+    return UserError(f"The episode {function_name(spec)} must be an `async def`.")
+
+
+def _without_greedy_tokens(sequence: Sequence) -> Sequence:
+    """Takes tokens that were chosen at temperature 0 out of the loss, since they are no sample of the policy."""
+    if sequence.temperatures is None:
+        return sequence
+    return dataclasses.replace(sequence, loss_mask=sequence.loss_mask & (sequence.temperatures > 0))
+
+
+def _trajectory_fault(trajectory: Trajectory, limits: Limits) -> str | None:
+    """Says why the trajectory cannot be trained on, or returns None if it can."""
+    sequences = trajectory.sequences
+    if not sequences or not all(isinstance(sequence, Sequence) for sequence in sequences):
+        return f"must return a sequence, a list of them or a trajectory; got {list(sequences)!r:.80}"
+    if len(sequences) > limits.sequences:
+        return f"returned {len(sequences)} sequences. Raise rollout.max_sequences to that"
+    for sequence in sequences:
+        if fault := _sequence_fault(sequence, limits.sequence):
+            return fault
+    if trajectory.length > limits.budget:
+        return (
+            f"made {trajectory.length} response tokens, but rollout.max_sequences x max_new_tokens is {limits.budget}"
+        )
+    return None
+
+
+def _sequence_fault(sequence: Sequence, longest: int) -> str | None:
+    if not len(sequence.prompt) or not len(sequence.response):
+        return "made a sequence with an empty prompt or response"
+    optional = () if sequence.temperatures is None else ("temperatures",)
+    for field in ("response", "logprobs", "loss_mask", "versions", *optional):
+        value = getattr(sequence, field)
+        if not isinstance(value, np.ndarray) or value.shape != (len(sequence.response),):
+            return f"made a sequence whose `{field}` is not a NumPy array with one entry for each response token"
+    if sequence.loss_mask.dtype != bool:
+        return f"made a `loss_mask` of {sequence.loss_mask.dtype}, not of bool"
+    length = len(sequence.prompt) + len(sequence.response)
+    if length > longest:
+        return f"made a sequence of {length} tokens, but data.max_prompt_tokens + max_new_tokens is {longest}"
+    return None

@@ -1,0 +1,49 @@
+"""Starts the sampler that `rollout.engine` names.
+
+Each kind is a file in this folder, named as the setting names it, with a function `prepare(config) -> StartEngine`.
+To add one, write its file and add its name to the values of `RolloutConfig.engine`.
+"""
+
+import importlib
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+from jaxrl.config import Config
+from jaxrl.data.types import Problem
+from jaxrl.hosts.remote import Remote
+from jaxrl.rollout.collection import Collector
+from jaxrl.rollout.draws import Draws
+from jaxrl.rollout.groups import GroupRunner
+from jaxrl.samplers.embedded.spec import SamplerSpec
+from jaxrl.samplers.types import Sampler
+from jaxrl.trainer.base_model import BaseModel
+from jaxrl.trainer.worker import Worker
+
+
+@dataclass(frozen=True)
+class EngineNeeds:
+    """What a run gives to its sampler, and asks of it."""
+
+    base: BaseModel
+    worker: Remote[Worker]  # holds the weights
+    longest_sequence: int
+    training: bool  # or only evaluating
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A started sampler, and the way to gather a step's groups from it."""
+
+    sampler: Sampler
+    make_collector: Callable[[GroupRunner, Sequence[Problem], Draws, Config], Collector]
+    embedded: SamplerSpec | None = None  # what every `Worker` must build, if it samples on the trainer's devices
+
+
+# Starts a sampler on the run's event loop. Whatever it puts on the stack is closed when the run ends.
+StartEngine = Callable[[EngineNeeds, AsyncExitStack], Coroutine[object, None, Engine]]
+
+
+def prepare_engine(config: Config) -> StartEngine:
+    """Does what the sampler needs done before JAX starts, and returns the function that starts it."""
+    return importlib.import_module(f"{__name__}.{config.rollout.engine}").prepare(config)

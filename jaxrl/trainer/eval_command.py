@@ -1,0 +1,83 @@
+"""`jaxrl eval` for a language model."""
+
+import json
+import logging
+from contextlib import ExitStack
+
+from etils import epath
+
+from jaxrl.config import Config
+from jaxrl.errors import UserError
+from jaxrl.hosts.remote import Remote
+from jaxrl.planning import shapes
+from jaxrl.runs import checkpoints, resume
+from jaxrl.runs.run_folder import RunFolder, json_lines
+from jaxrl.trainer.announcements import announce_model, announce_prompt
+from jaxrl.trainer.base_model import BaseModel
+from jaxrl.trainer.engines import EngineNeeds, StartEngine, prepare_engine
+from jaxrl.trainer.event_loop import EventLoopThread
+from jaxrl.trainer.startup import join_cluster, start_sampler
+from jaxrl.trainer.task import has_evaluation, load_held_out_sets, make_chat, make_evaluator, start_harnesses
+from jaxrl.trainer.worker import Worker
+
+log = logging.getLogger("jaxrl")
+
+
+def evaluate(config: Config, step: int | None = None, out: str | None = None) -> None:
+    """Prints the metrics of a checkpoint in `run_dir`, or of the untrained model if there is none."""
+    if not has_evaluation(config):
+        raise UserError("data.eval is empty, so there is nothing to evaluate on.")
+    base = BaseModel(config)
+    start_engine = prepare_engine(config)
+    with join_cluster(config, base) as hosts, ExitStack() as cleanup:
+        if hosts.is_leader:
+            _evaluate_on_host_0(config, base, hosts.worker, start_engine, cleanup, step, out)
+
+
+def _evaluate_on_host_0(
+    config: Config,
+    base: BaseModel,
+    worker: Remote[Worker],
+    start_engine: StartEngine,
+    cleanup: ExitStack,
+    wanted_step: int | None,
+    out: str | None,
+) -> None:
+    folder = RunFolder(config.run_dir)
+    step, checkpoint = _find_weights(folder, wanted_step, config.model.init_from)
+    loop = cleanup.enter_context(EventLoopThread())
+    _, harness = start_harnesses(config, cleanup)
+    base.check()
+    held_out = list(load_held_out_sets(config, base.tokenizer, needs_answer=harness.scorer.needs_answer))
+    limits = shapes.sampling_limits(config, base.model.arch, max(each.problems.longest_prompt for each in held_out))
+    chat = make_chat(config, base.tokenizer)
+    if checkpoint:
+        description = resume.describe_run(config, base.source.fingerprint(), "")
+        resume.check_weights(checkpoints.read_record(checkpoint), description, checkpoint)
+    responses_file = checkpoints.absolute(out) if out else folder.path / f"eval_step_{step:06d}.jsonl"
+    responses_file.parent.mkdir(parents=True, exist_ok=True)
+
+    announce_model(config.model, base.model)
+    announce_prompt(config, base.tokenizer.decode(held_out[0].problems[0].tokens.tolist()))
+    log.info("Evaluating %s.", checkpoint or f"the untrained {config.model.path}")
+    if step == 0 and wanted_step is None:
+        log.warning(
+            "%s has no checkpoints, so these are the starting weights. Check run_dir, or give --step 0.", folder.path
+        )
+
+    engine = start_sampler(start_engine, EngineNeeds(base, worker, limits.sequence, training=False), loop, cleanup)
+    evaluator = make_evaluator(held_out, harness, engine.sampler, chat, config.seed)
+    loop.run(worker.call(Worker.load_for_sampling, engine.embedded, checkpoint))
+    loop.run(engine.sampler.publish(step))
+    metrics, responses = loop.run(evaluator.run(step))
+    print(json.dumps({"step": step, **metrics}))
+    responses_file.write_bytes(json_lines(responses))
+    log.info("Responses are in %s.", responses_file)
+
+
+def _find_weights(folder: RunFolder, step: int | None, init_from: str) -> tuple[int, epath.Path | None]:
+    """Returns the step to evaluate, by default the latest, and its checkpoint. Step 0 has one only by `init_from`."""
+    if step or (step is None and checkpoints.saved_steps(folder.path)):
+        checkpoint = checkpoints.find(str(folder.path), step)
+        return int(checkpoint.name), checkpoint
+    return 0, checkpoints.find(init_from) if init_from else None

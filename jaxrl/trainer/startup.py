@@ -1,0 +1,132 @@
+"""From a config to a `Trainer`. All that a run needs is read and checked before anything is loaded or compiled."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager
+
+from etils import epath
+
+from jaxrl.config import Config
+from jaxrl.data.problems import load_problems
+from jaxrl.errors import UserError
+from jaxrl.hosts.commands import Hosts, join
+from jaxrl.hosts.process import configure_process
+from jaxrl.learner.auxiliary import check_auxiliary
+from jaxrl.learner.objectives import check_objective
+from jaxrl.planning import shapes
+from jaxrl.planning.estimate import warn_if_too_large
+from jaxrl.runs import checkpoints, resume
+from jaxrl.runs.records import Description
+from jaxrl.runs.resume import Progress, describe_run
+from jaxrl.runs.run import Run
+from jaxrl.runs.run_folder import RunFolder
+from jaxrl.trainer.announcements import announce_model, announce_prompt
+from jaxrl.trainer.base_model import BaseModel
+from jaxrl.trainer.engines import Engine, EngineNeeds, StartEngine, prepare_engine
+from jaxrl.trainer.event_loop import EventLoopThread
+from jaxrl.trainer.task import load_held_out_sets, make_chat, make_evaluator, start_harnesses
+from jaxrl.trainer.trainer import WORDING, Trainer
+from jaxrl.trainer.training_run import FollowerRun, TrainingRun
+from jaxrl.trainer.worker import Worker
+
+log = logging.getLogger("jaxrl")
+
+
+@contextmanager
+def start_training(config: Config) -> Iterator[TrainingRun | FollowerRun]:
+    """Starts or resumes the run in `run_dir`. Every host calls this, with the same checked config."""
+    base = BaseModel(config)
+    start_engine = prepare_engine(config)
+    with join_cluster(config, base) as hosts, ExitStack() as cleanup:
+        if hosts.is_leader:
+            loop = cleanup.enter_context(EventLoopThread())
+            trainer, first_step_is_logged = _build_trainer(config, base, hosts, start_engine, loop, cleanup)
+            with hosts.catching_stop_signals(), TrainingRun(trainer, loop) as run:
+                if not first_step_is_logged:
+                    run.log_first_step()
+                yield run
+            if trainer.run.finished:
+                log.info("Finished %d steps in %s.", config.steps, trainer.run.folder.path)
+    if not hosts.is_leader:  # Outside the cluster's block, where an error would be taken for this host's failure.
+        yield FollowerRun(RunFolder(config.run_dir), config.steps)
+
+
+@contextmanager
+def join_cluster(config: Config, base: BaseModel) -> Iterator[Hosts[Worker]]:
+    """Starts JAX, and gives each host a `Worker`. The other hosts enter the block once host 0 has left it."""
+    configure_process(str(checkpoints.absolute(config.run_dir)) if config.hosts.coordinator else None)
+    with ExitStack() as cleanup, join(config.hosts, lambda: Worker(config, base, cleanup)) as hosts:
+        yield hosts
+
+
+def start_sampler(start_engine: StartEngine, needs: EngineNeeds, loop: EventLoopThread, cleanup: ExitStack) -> Engine:
+    """Starts the sampler on `loop`, where `cleanup` will also stop it."""
+    async_cleanup = AsyncExitStack()
+    cleanup.callback(lambda: loop.run(async_cleanup.aclose()))
+    return loop.run(start_engine(needs, async_cleanup))
+
+
+def _build_trainer(
+    config: Config,
+    base: BaseModel,
+    hosts: Hosts[Worker],
+    start_engine: StartEngine,
+    loop: EventLoopThread,
+    cleanup: ExitStack,
+) -> tuple[Trainer, bool]:
+    """Returns the trainer, with its weights loaded, and whether its starting step has its line of metrics."""
+    folder = RunFolder(config.run_dir)
+    harness, eval_harness = start_harnesses(config, cleanup)  # first, so that a mistake in these costs no download
+    base.check()
+    model = base.model
+    tokenizer = base.tokenizer
+    check_objective(config)
+    check_auxiliary(model, config, tokenizer.get_vocab())
+
+    problems = load_problems(
+        config.data.train, "train", config.data, tokenizer, needs_answer=harness.scorer.needs_answer
+    )
+    held_out = list(load_held_out_sets(config, tokenizer, needs_answer=eval_harness.scorer.needs_answer))
+    longest_prompt = max([problems.longest_prompt, *(each.problems.longest_prompt for each in held_out)])
+    limits = shapes.sampling_limits(config, model.arch, longest_prompt)
+    chat = make_chat(config, tokenizer)
+    packing = shapes.packing_spec(config, model, problems.longest_prompt)
+
+    description = describe_run(config, base.source.fingerprint(), problems.fingerprint)
+    run = cleanup.enter_context(Run(folder, config, Progress(), WORDING))
+    start = _starting_checkpoint(run, description, config.steps, config.model.init_from)
+    announce_model(config.model, model)
+    announce_prompt(config, tokenizer.decode(problems[0].tokens.tolist()))
+    for each in held_out:
+        each.problems.prompts.warn_if_trained_on(problems.prompts, each.setting)
+
+    engine = start_sampler(start_engine, EngineNeeds(base, hosts.worker, limits.sequence, training=True), loop, cleanup)
+    warn_if_too_large(config, model, packing, engine.embedded)
+    run.describe(description, base.source.folder)
+    log.info("Loading the weights. The first evaluation and the first step also compile, which can take minutes.")
+    loop.run(hosts.worker.call(Worker.load_for_training, engine.embedded, packing.capacity, start, run.step > 0))
+    is_logged = run.roll_back()
+
+    runner = harness.runner(engine.sampler, chat, config.rollout.samples_per_prompt)
+    collector = engine.make_collector(runner, problems, run.progress.draws, config)
+    evaluator = make_evaluator(held_out, eval_harness, engine.sampler, chat, config.seed)
+    return Trainer(config, run, hosts, model, tokenizer, packing, engine.sampler, collector, evaluator), is_logged
+
+
+def _starting_checkpoint(run: Run[Progress], description: Description, steps: int, init_from: str) -> epath.Path | None:
+    """Returns the checkpoint to load: the run's own latest, which it then resumes, or else that of `init_from`."""
+    folder = run.folder
+    if folder.description:
+        resume.check_model(folder.description, description, f"run_dir {folder.path}")
+    if checkpoint := run.latest_checkpoint():
+        record = checkpoints.read_record(checkpoint)
+        resume.check_resume(record, description, folder.path)
+        progress = Progress.of(record)
+        if progress.step > steps:
+            raise UserError(f"steps is {steps}, but {folder.path} has already trained {progress.step}.")
+        run.resume(progress)
+    elif init_from:
+        checkpoint = checkpoints.find(init_from)
+        resume.check_weights(checkpoints.read_record(checkpoint), description, checkpoint)
+        log.info("Starting from the weights of %s.", checkpoint)
+    return checkpoint
