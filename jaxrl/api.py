@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 from jaxrl.appo_config import AppoConfig
+from jaxrl.checks import check_config
 from jaxrl.config import Config
-from jaxrl.config.validation import validate
 from jaxrl.errors import UserError
 from jaxrl.telemetry.console import log_to_stderr
 from jaxrl.telemetry.metrics import Line
@@ -48,7 +48,7 @@ def open_run(config: Config) -> Iterator["TrainingRun | FollowerRun"]:
         raise UserError("open_run is for language models. Give an Atari config to jaxrl.train.")
     if not isinstance(config, Config):
         raise UserError(f"Give a config, as from jaxrl.flags.load_config; got {type(config).__name__}.")
-    validate(config)
+    check_config(config)
     _log_unless_configured()
     from jaxrl.trainer.startup import start_training
 
@@ -62,7 +62,7 @@ def require_atari_extra() -> None:
 
 
 def _train_atari(config: AppoConfig) -> list[Line]:
-    validate(config)
+    check_config(config)
     require_atari_extra()
     _log_unless_configured()
     from jaxrl.control import commands

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Sequence
 
 from jaxrl import api
+from jaxrl.checks import check_config
 from jaxrl.config import Config, RewardConfig
-from jaxrl.config.validation import validate
 from jaxrl.errors import Stopped, UserError
 from jaxrl.flags import load_config, parse_value
 from jaxrl.telemetry.console import log_to_stderr
@@ -145,7 +145,7 @@ def _export(arguments: argparse.Namespace, _: list[str]) -> None:
 def _grade(arguments: argparse.Namespace, _: list[str]) -> int:
     args = parse_value("--reward-args", dict[str, object], arguments.reward_args)
     reward = RewardConfig(name=arguments.reward, args=args, timeout=arguments.timeout)
-    validate(Config(reward=reward))
+    check_config(Config(reward=reward))
     from jaxrl.rewards.grade import grade_file
 
     failures = grade_file(arguments.file, reward)

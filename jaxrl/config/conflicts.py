@@ -7,7 +7,6 @@ from jaxrl.config.appo import AppoConfig, LatencyConfig, condition
 from jaxrl.config.language import AlgorithmConfig, Config, HostsConfig, KLConfig, RolloutConfig, SGLangConfig
 from jaxrl.config.values import is_user_function
 from jaxrl.errors import UserError
-from jaxrl.rollout.episodes import episode_kind, unused_kinds
 
 _UNUSED_BY_LATENCY_KIND = {"fixed": ("std_ms", "min_ms", "max_ms"), "uniform": ("mean_ms", "std_ms"), "normal": ()}
 
@@ -51,7 +50,6 @@ def _check_language(config: Config) -> None:
     _check_kl(config.kl, config.algorithm.advantage)
     if config.importance.mask_old_tokens and not config.rollout.max_staleness:
         raise UserError("importance.mask_old_tokens has no effect at rollout.max_staleness=0.")
-    _check_episode(config)
 
 
 def _check_hosts(hosts: HostsConfig) -> None:
@@ -148,19 +146,6 @@ def _check_kl(kl: KLConfig, advantage: str) -> None:
         )
     if kl.placement == "reward" and advantage == "none":
         raise UserError("kl.placement=reward has no effect with algorithm.advantage=none.")
-
-
-def _check_episode(config: Config) -> None:
-    episode = episode_kind(config)
-    budget = episode.response_budget()
-    if config.algorithm.overlong_buffer > budget:
-        raise UserError(
-            f"algorithm.overlong_buffer ({config.algorithm.overlong_buffer}) is longer than the {budget} tokens that "
-            "rollout.max_new_tokens allows a trajectory."
-        )
-    episode.check_settings()
-    for _, unused in unused_kinds(config):
-        unused.check_unused()
 
 
 def _check_atari(config: AppoConfig) -> None:

@@ -1,4 +1,4 @@
-"""Turns `--config=FILE[:PRESET]` and `--config.a.b=value` into a checked config."""
+"""Turns `--config=FILE[:PRESET]` and `--config.a.b=value` into a config."""
 
 import difflib
 import json
@@ -15,7 +15,6 @@ from typing import Any, Literal
 from jaxrl.config.appo import AppoConfig
 from jaxrl.config.fields import settings
 from jaxrl.config.language import Config
-from jaxrl.config.validation import validate
 from jaxrl.errors import UserError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -25,18 +24,14 @@ _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "
 _EXPECTED: dict[object, str] = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
-def load_config(name: str, overrides: Sequence[str] = ()) -> Any:
-    """Loads a recipe such as `dapo` or `my.py:preset`, applies flags such as `--config.steps=10`, and checks it.
-
-    The result is a `Config` or an `AppoConfig`, whichever the recipe makes.
-    """
+def read_config(name: str, overrides: Sequence[str]) -> Config | AppoConfig:
+    """Runs a recipe and applies the flags. `jaxrl.flags.load_config` also checks the result."""
     config = _run_recipe(name)
     types = {key: field.type for key, field, _ in settings(config)}
     for key, text in _split_flags(overrides, types):
         section_name, _, leaf = key.rpartition(".")
         section = attrgetter(section_name)(config) if section_name else config
         setattr(section, leaf, parse_value(key, types[key], text))
-    validate(config)
     return config
 
 

@@ -13,11 +13,13 @@ from jaxrl.config.fields import settings
 from jaxrl.config.language import Config, EvalSet
 from jaxrl.config.values import DataSource, FunctionSpec, is_rows_in_memory
 from jaxrl.errors import UserError
-from jaxrl.rollout.episodes import unused_kinds
 
 
-def validate(config: Config | AppoConfig) -> None:
-    """Raises UserError for the first setting that has a bad value or contradicts another."""
+def check_settings(config: Config | AppoConfig) -> None:
+    """Raises UserError for the first setting that has a bad value or contradicts another.
+
+    `jaxrl.checks` adds the checks that an episode declares.
+    """
     _check_values(config)
     if isinstance(config, Config):
         for name, entry in config.eval.sets.items():
@@ -25,28 +27,27 @@ def validate(config: Config | AppoConfig) -> None:
     check_conflicts(config)
 
 
-def config_warnings(config: Config) -> Iterator[str]:
-    """Yields a warning for settings that are probably not meant. They are allowed, since an override may leave them."""
+def settings_warnings(config: Config) -> Iterator[str]:
+    """Yields a warning for each group of settings that is allowed but probably not meant."""
     algorithm = config.algorithm
-    pairs = zip(settings(config), settings(Config()), strict=True)
-    changed = [key for (key, _, value), (_, _, default) in pairs if value != default]
-
-    def no_effect(requirement: str, *prefixes: str) -> Iterator[str]:
-        if keys := [key for key in changed if key.startswith(prefixes)]:
-            yield f"Without {requirement}, there is no effect from {', '.join(keys)}."
-
-    for name, episode in unused_kinds(config):
-        yield from no_effect(f"rollout.episode={name}", *episode.own_settings)
     if not config.distill.teacher:
-        yield from no_effect("distill.teacher", "distill.")
+        yield from warn_of_no_effect(config, "distill.teacher", "distill.")
     if not config.kl.coef:
-        yield from no_effect("kl.coef", "kl.")
+        yield from warn_of_no_effect(config, "kl.coef", "kl.")
     if not config.data.eval:
-        yield from no_effect("data.eval", "eval.sets")
+        yield from warn_of_no_effect(config, "data.eval", "eval.sets")
     if algorithm.advantage != "gae":
-        yield from no_effect("algorithm.advantage=gae", "algorithm.gamma", "algorithm.gae_lambda")
+        yield from warn_of_no_effect(config, "algorithm.advantage=gae", "algorithm.gamma", "algorithm.gae_lambda")
     if algorithm.objective == "gspo" and min(algorithm.clip_low, algorithm.clip_high) >= 0.1:
         yield "GSPO's ratio will hardly reach algorithm.clip_low or clip_high. Its paper uses 3e-4 and 4e-4."
+
+
+def warn_of_no_effect(config: Config, requirement: str, *prefixes: str) -> Iterator[str]:
+    """Yields a warning if any setting under `prefixes` differs from its default, although `requirement` is not met."""
+    pairs = zip(settings(config), settings(Config()), strict=True)
+    changed = [key for (key, _, value), (_, _, default) in pairs if value != default and key.startswith(prefixes)]
+    if changed:
+        yield f"Without {requirement}, there is no effect from {', '.join(changed)}."
 
 
 def _check_eval_set(name: str, entry: object) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 
 from jaxrl.appo_config import AppoConfig, EnvConfig, LatencyConfig
-from jaxrl.config.validation import validate
+from jaxrl.checks import check_config
 from jaxrl.control.latency import ActionQueue
 from jaxrl.errors import UserError
 
@@ -37,7 +37,7 @@ class LatencyWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
         if not env.action_space.contains(noop):
             raise UserError(f"noop={noop!r} is not in {env.action_space}. Give the action that does nothing.")
         config = AppoConfig(env=EnvConfig(env_fps=env_fps, obs_fps=obs_fps), latency=latency or LatencyConfig())
-        validate(config)
+        check_config(config)
         self._config = config
         self._noop = noop
         self._queue = self._new_queue()

@@ -5,8 +5,8 @@ import math
 
 import jax
 
+from jaxrl.checks import config_warnings
 from jaxrl.config import Config, ModelConfig
-from jaxrl.config.validation import config_warnings
 from jaxrl.kernels import grouped
 from jaxrl.models.transformer import Transformer
 from jaxrl.rollout.episodes import episode_kind

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxrl.config.validation import config_warnings
+from jaxrl.checks import config_warnings
 from jaxrl.errors import UserError
 from jaxrl.flags import load_config
 from jaxrl.learner.settings import importance_level

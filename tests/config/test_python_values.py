@@ -11,8 +11,8 @@ import datasets
 import numpy as np
 import pytest
 
+from jaxrl.checks import check_config, config_warnings
 from jaxrl.config import Config, EvalSet, settings
-from jaxrl.config.validation import config_warnings, validate
 from jaxrl.config.values import describe_setting
 from jaxrl.errors import UserError
 from jaxrl.flags import load_config
@@ -46,7 +46,7 @@ def test_callables_and_rows_are_valid_settings(function, rows):
     config.algorithm.advantage = "none"  # These three are allowed only with functions of one's own.
     config.algorithm.objective_args = {"scale": 1}
     config.rollout.max_sequences, config.algorithm.overlong_buffer = 2, 32
-    validate(config)
+    check_config(config)
     assert not list(config_warnings(config))
     assert [key for key, _, _ in settings(config)] == [key for key, _, _ in settings(Config())]
     assert all(EvalSet.of(entry).source is rows for entry in config.eval.sets.values())
@@ -74,7 +74,7 @@ def test_other_values_are_refused(key, value, message):
     section, name = key.split(".")
     setattr(getattr(config, section), name, value)
     with pytest.raises(UserError, match=message):
-        validate(config)
+        check_config(config)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxrl.checks import check_config
 from jaxrl.config import (
     AlgorithmConfig,
     Config,
@@ -21,7 +22,6 @@ from jaxrl.config import (
     OptimizerConfig,
     RolloutConfig,
 )
-from jaxrl.config.validation import validate
 from jaxrl.data.types import Problem
 from jaxrl.errors import UserError
 from jaxrl.learner.batches import make_batches
@@ -105,7 +105,7 @@ class Both:
             rollout.episode, rollout.max_sequences = "mine.py:episode", sequences
         self.config = config = Config(rollout=rollout, optimizer=adam(0.01), **sections)
         config.data.max_prompt_tokens = 30
-        validate(config)
+        check_config(config)
         devices = jax.devices()[: config.mesh.tensor * config.mesh.context]
         model = shapes.build_model(config, read_architecture(tiny.hf_config("qwen3")), devices)
         self.spec = shapes.packing_spec(config, model, 30)
@@ -217,7 +217,7 @@ def test_an_objective_may_be_a_callable():
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_file_of_built_in_objectives_can_be_chosen(name):
     config = Config(algorithm=AlgorithmConfig(objective=name))
-    validate(config)
+    check_config(config)
     check_objective(config)
 
 
