@@ -218,7 +218,7 @@ class Transformer:
         layout = self.layout
         hidden = ends.finish(x, layout)
         logits = project(hidden, ends.head().astype(hidden.dtype), layout, jnp.float32, precision_of(hidden.dtype))
-        return layout.constrain(logits, "tokens", None)
+        return layout.constrain(logits, "tokens", "vocab")
 
 
 def _split(module: nnx.Module) -> tuple[Any, dict[str, Weight]]:

@@ -1,5 +1,6 @@
 """The sampler's device programs, as pure functions: prefill a chunk, decode a burst, and copy pages."""
 
+from functools import partial
 from typing import Generic, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float, Int, Integer, UInt32
 from jaxrl.kernels.paged.types import CacheArray, CacheSize, LayerCache, PagedBatch
 from jaxrl.models.moe import route_type
 from jaxrl.models.transformer import Transformer, UnstackedParams
-from jaxrl.parallel.sharding import ArrayT
+from jaxrl.parallel.sharding import ArrayT, Layout
 from jaxrl.parallel.sharding import spec as partition
 from jaxrl.samplers.embedded.choice import choose_tokens
 from jaxrl.samplers.embedded.spec import BURST, SamplerSpec
@@ -69,10 +70,10 @@ def decode(
     """Samples up to `BURST` tokens for each slot, starting from the batch's."""
     layout = model.layout
     State = tuple[Array, PagedBatch, Cache, Burst]
-
-    def choose(logits: Array, positions: Array, settings: SlotSettings) -> tuple[Array, Array]:
-        keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(settings.seed, impl="threefry2x32"), positions)
-        return choose_tokens(logits, keys, settings.temperature, settings.top_k, settings.top_p, spec.largest_top_k)
+    by_slot = partition("tokens")
+    choose = layout.per_device(
+        partial(_choose, layout, spec.largest_top_k), (partition("tokens", "vocab"), by_slot, by_slot), by_slot
+    )
 
     def goes_on(state: State) -> Array:
         turn, batch, _, _ = state
@@ -82,8 +83,7 @@ def decode(
     def sample_one(state: State) -> State:
         turn, batch, cache, burst = state
         logits, cache, routes = model.extend(weights, cache, batch)
-        choose_on_devices = layout.per_device(choose, partition("tokens"), partition("tokens"))
-        tokens, logprobs = choose_on_devices(logits, batch.positions, settings)
+        tokens, logprobs = choose(logits, batch.positions, settings)
         burst = Burst(
             burst.tokens.at[:, turn].set(tokens),
             burst.logprobs.at[:, turn].set(logprobs),
@@ -123,6 +123,34 @@ def copy(model: Transformer, spec: SamplerSpec, cache: Cache, copies: dict[str, 
 
     stored = jax.tree.map(lambda array: partition(*array.axes), described)
     return model.layout.per_device(on_device, (stored, partition("tokens")), stored)(cache, copies)
+
+
+def _choose(
+    layout: Layout,
+    largest_top_k: int,
+    logits: Float[Array, "slots own_vocab"],
+    positions: Int[Array, " slots"],
+    settings: SlotSettings,
+) -> tuple[Int[Array, " slots"], Float[Array, " slots"]]:
+    """Draws a shard's tokens. Its devices each hold a part of the vocabulary, and trade that for a part of the slots.
+
+    So neither the traffic nor the work of drawing grows with the tensor axis, as it would if each gathered all logits.
+    """
+    axes = layout.mesh_axes("vocab")
+    devices = layout.shards("vocab")
+    slots = len(logits)
+    share = -(-slots // devices)
+    own = jnp.arange(share)
+    if axes:
+        padded = jnp.pad(logits, ((0, share * devices - slots), (0, 0)))
+        logits = lax.all_to_all(padded, axes, split_axis=0, concat_axis=1, tiled=True)
+        own = jnp.minimum(own + share * lax.axis_index(axes), slots - 1)
+    seeds = jax.random.wrap_key_data(settings.seed[own], impl="threefry2x32")
+    keys = jax.vmap(jax.random.fold_in)(seeds, positions[own])
+    temperature = settings.temperature[own]
+    chosen = choose_tokens(logits, keys, temperature, settings.top_k[own], settings.top_p[own], largest_top_k)
+    tokens, logprobs = lax.all_gather(chosen, axes, tiled=True) if axes else chosen
+    return tokens[:slots], logprobs[:slots]
 
 
 def _copy_along(stored: Array, described: CacheArray, kind: str, pair: Int[Array, "2"]) -> Array:

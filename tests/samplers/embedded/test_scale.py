@@ -1,5 +1,6 @@
 """The presets' samplers, compiled with one layer for 16 and for 256 simulated devices."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -25,12 +26,14 @@ def test_bytes_per_device_do_not_grow_and_only_activations_travel(shared_data, p
     assert (small["devices"], large["devices"], small["slots"], large["slots"]) == (16, 256, 256, 256)
 
     model = json.loads((folder / "config.json").read_text())
-    # Scalars, one expert's number for each token, hidden states and logits. Pages and experts have more axes.
-    activations = {(), (model["hidden_size"],), (model["vocab_size"],)}
     for name, program in large["programs"].items():
         assert program["bytes"] <= small["programs"][name]["bytes"]
-        moved = program["collectives"] + small["programs"][name]["collectives"]
+    for result, name in itertools.product((small, large), large["programs"]):
+        tensor = result["mesh"].get("tensor", 1)
+        moved = result["programs"][name]["collectives"]
         assert bool(moved) == (name != "copy")
         for kind, shape, size in moved:
-            assert tuple(shape[1:]) in activations and size <= 4 * 256 * model["vocab_size"], (name, kind, shape)
-            assert kind != "all-gather" or shape == [256, model["vocab_size"]]
+            is_number_for_each_token = len(shape) <= 1
+            is_hidden_states = shape[1:] == [model["hidden_size"]] and shape[0] <= 1024 and kind != "all-gather"
+            is_share_of_logits = kind == "all-to-all" and size == 4 * 256 * model["vocab_size"] // tensor**2
+            assert is_number_for_each_token or is_hidden_states or is_share_of_logits, (name, kind, shape)
