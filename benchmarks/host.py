@@ -17,7 +17,8 @@ from transformers import AutoTokenizer
 from jaxrl.config import Config
 from jaxrl.data.types import Problem
 from jaxrl.learner.batches import make_batches
-from jaxrl.models.source import architecture_of, small_files
+from jaxrl.models.checkpoints.files import small_files
+from jaxrl.models.checkpoints.reader import architecture_of
 from jaxrl.planning import shapes
 from jaxrl.rewards.scoring import Scorer
 from jaxrl.rollout.chat import Chat

@@ -33,9 +33,9 @@ def smollm(bench: Bench) -> str:
 
 def measure(folder: str = "", shape: list[Any] | None = None) -> dict[str, str]:
     if shape is None:
-        from jaxrl.models.source import Source
+        from jaxrl.models.checkpoints.reader import HFCheckpoint
 
-        return {"model": str(Source(SMOLLM).folder)}
+        return {"model": str(HFCheckpoint(SMOLLM).folder)}
     return _write(Path(folder), Shape(*shape))
 
 

@@ -16,8 +16,8 @@ from jaxrl.data.types import Problem
 from jaxrl.flags import load_config
 from jaxrl.learner.batches import make_batches
 from jaxrl.learner.packing import Batch, PackingSpec
-from jaxrl.models.architecture import read_architecture
-from jaxrl.models.layers import Lora
+from jaxrl.models.families import read_architecture
+from jaxrl.models.parts.weight import Lora
 from jaxrl.models.transformer import Transformer
 from jaxrl.parallel.mesh import AXES
 from jaxrl.parallel.sharding import Layout

@@ -28,7 +28,7 @@ def measure(model: str, repeats: int) -> dict[str, list[float]]:
     from jaxrl.config import Config
     from jaxrl.hosts.remote import Remote
     from jaxrl.models import weights
-    from jaxrl.models.source import architecture_of
+    from jaxrl.models.checkpoints.reader import architecture_of
     from jaxrl.planning.sampler_size import sampler_spec
     from jaxrl.planning.shapes import build_model
     from jaxrl.samplers.embedded.engine import Engine

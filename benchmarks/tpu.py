@@ -64,7 +64,7 @@ def row(bench: Bench) -> Iterator[Line]:
 
 def measure(preset: str, hardware: str, shapes: dict[str, Any], whole: bool, flags: list[str]) -> Result:
     from jaxrl.flags import load_config
-    from jaxrl.models.architecture import read_architecture
+    from jaxrl.models.families import read_architecture
     from jaxrl.planning.compiler import compiled_bytes
     from jaxrl.planning.hardware import Hardware
     from jaxrl.planning.shapes import build_model, packing_spec

@@ -19,7 +19,7 @@ if [ "${1:-tests}" = tests ]; then
   parallel=()
   "$python" -c 'import xdist' 2>/dev/null && parallel=(-n 6)
   XLA_PYTHON_CLIENT_PREALLOCATE=false timeout 270 "$python" -m pytest -q "${parallel[@]}" -m "not hub" \
-    tests/kernels tests/models/test_parity.py tests/learner/test_step.py \
+    tests/kernels tests/models/families/test_standard.py tests/learner/test_step.py \
     tests/samplers/embedded tests/rollout/test_waiting.py || status=1
 fi
 if [ "${1:-speed}" = speed ]; then

@@ -20,7 +20,7 @@ from jaxrl.learner.optimizer import TrainState
 from jaxrl.learner.packing import pack
 from jaxrl.learner.state import describe_state
 from jaxrl.models import weights
-from jaxrl.models.architecture import read_architecture
+from jaxrl.models.families import read_architecture
 from jaxrl.models.transformer import Params, Transformer
 from jaxrl.planning import shapes
 from jaxrl.planning.sampler_size import sampler_spec

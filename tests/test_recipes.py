@@ -14,8 +14,8 @@ from jaxrl.errors import UserError
 from jaxrl.flags import load_config
 from jaxrl.learner.batches import make_batches
 from jaxrl.learner.packing import PackingSpec
-from jaxrl.models.architecture import read_architecture
-from jaxrl.models.source import architecture_of
+from jaxrl.models.checkpoints.reader import architecture_of
+from jaxrl.models.families import read_architecture
 from jaxrl.planning import shapes, tracing
 from jaxrl.planning.sampler_size import sampler_spec
 from jaxrl.rewards.scoring import Scorer

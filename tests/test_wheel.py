@@ -25,7 +25,7 @@ def test_the_wheel_holds_every_file_of_the_packages_and_the_recipes(tmp_path):
     assert held == wanted
     assert {
         "jaxrl/recipes/dapo.py",
-        "jaxrl/models/deepseek/chat_template.jinja",
+        "jaxrl/models/families/deepseek_v4/chat_template.jinja",
         *(f"jaxrl/telemetry/report/{name}" for name in ("page.html", "page.css", "charts.js")),
         *(f"jaxrl_sglang/{name}" for name in ("pyproject.toml", "requirements-cpu.txt")),  # for install-sglang
     } <= held

@@ -19,9 +19,9 @@ from jaxrl.learner.settings import StepSettings
 from jaxrl.learner.state import describe_auxiliary, describe_frozen, describe_state
 from jaxrl.learner.step import gradients
 from jaxrl.models import weights
-from jaxrl.models.architecture import read_architecture
-from jaxrl.models.layers import Lora
-from jaxrl.models.source import stored_tensors
+from jaxrl.models.checkpoints.names import stored_tensors
+from jaxrl.models.families import read_architecture
+from jaxrl.models.parts.weight import Lora
 from jaxrl.models.transformer import Transformer
 from jaxrl.parallel.mesh import build_mesh
 from jaxrl.parallel.sharding import Layout

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from safetensors.numpy import save_file
 
-from jaxrl.models.architecture import read_architecture
-from jaxrl.models.deepseek.config import CSA, HCA, WINDOW
-from jaxrl.models.layers import Lora
-from jaxrl.models.source import stored_tensors
+from jaxrl.models.checkpoints.names import stored_tensors
+from jaxrl.models.families import read_architecture
+from jaxrl.models.families.deepseek_v4.architecture import CSA, HCA, WINDOW
+from jaxrl.models.parts.weight import Lora
 from jaxrl.models.transformer import Transformer
 from tests import tiny
 

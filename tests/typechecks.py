@@ -10,7 +10,7 @@ from beartype import BeartypeConf, beartype
 from beartype.door import is_bearable
 from beartype.vale import Is
 
-PACKAGES = ("jaxrl.losses", "jaxrl.kernels", "jaxrl.learner")
+PACKAGES = ("jaxrl.losses", "jaxrl.kernels", "jaxrl.models", "jaxrl.learner")
 CONF = BeartypeConf(is_pep484_tower=True)  # an int will do for a float
 
 

@@ -17,7 +17,9 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from jaxrl.config import Config
-from jaxrl.models.source import SMALL_FILES, architecture_of, small_files, stored_tensors
+from jaxrl.models.checkpoints.files import SMALL_FILES, small_files
+from jaxrl.models.checkpoints.names import stored_tensors
+from jaxrl.models.checkpoints.reader import architecture_of
 from jaxrl.planning.shapes import build_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -23,7 +23,7 @@ from jaxrl.learner.optimizer import TrainState
 from jaxrl.learner.packing import PackingSpec, pack
 from jaxrl.learner.state import describe_state
 from jaxrl.models import weights
-from jaxrl.models.source import Source
+from jaxrl.models.checkpoints.reader import HFCheckpoint
 from jaxrl.models.transformer import Params
 from jaxrl.planning.shapes import build_model
 from jaxrl.rollout.types import Trajectory
@@ -32,13 +32,13 @@ from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang.store import Reader, Store, as_bits, new_version
 
 
-def train(source: Source, steps: int, publisher: Publisher) -> tuple[list[str], Params]:
+def train(pretrained: HFCheckpoint, steps: int, publisher: Publisher) -> tuple[list[str], Params]:
     """Publishes the last two steps."""
-    config, tokenizer, rng = Config(memory=MemoryConfig(remat="none")), source.tokenizer(), np.random.default_rng(0)
-    model, versions = build_model(config, source.arch), []
+    config, tokenizer, rng = Config(memory=MemoryConfig(remat="none")), pretrained.tokenizer(), np.random.default_rng(0)
+    model, versions = build_model(config, pretrained.arch), []
     described = describe_state(model, config)
-    state = TrainState(weights.load(model, source, described.params), weights.zeros(described.adam))
-    learner, spec = Learner(model, config, 1, state, {}, {}), PackingSpec(128, 1, None, 2, 64, source.arch.vocab)
+    state = TrainState(weights.load(model, pretrained, described.params), weights.zeros(described.adam))
+    learner, spec = Learner(model, config, 1, state, {}, {}), PackingSpec(128, 1, None, 2, 64, pretrained.arch.vocab)
     for step, row in enumerate(arithmetic_rows("train")[:steps], 1):
         prompt, made = np.array(tokenizer.encode(row["question"])), []
         for answer in (row["answer"], rng.integers(100)):
@@ -53,9 +53,9 @@ def train(source: Source, steps: int, publisher: Publisher) -> tuple[list[str], 
 
 
 def main(folder: Path, path: str, steps: int) -> None:
-    source, store = Source(path), folder / "store"
-    model = build_model(Config(model=ModelConfig(dtype="bfloat16")), source.arch)
-    (base, delta), params = train(source, steps, Publisher(model, str(store), 25, 60))
+    pretrained, store = HFCheckpoint(path), folder / "store"
+    model = build_model(Config(model=ModelConfig(dtype="bfloat16")), pretrained.arch)
+    (base, delta), params = train(pretrained, steps, Publisher(model, str(store), 25, 60))
     whole = Publisher(model, str(store), 1, 60).publish(params, new_version(steps)).result()
 
     def bits(version: str) -> np.ndarray:

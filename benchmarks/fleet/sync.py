@@ -20,7 +20,7 @@ from common import SMOLLM, load, server
 from jaxrl.config import Config, ModelConfig
 from jaxrl.hosts.allocator import keep_freed_memory
 from jaxrl.models import weights
-from jaxrl.models.source import Source
+from jaxrl.models.checkpoints.reader import HFCheckpoint
 from jaxrl.planning.shapes import build_model
 from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang.store import Store, as_bits, new_version
@@ -28,9 +28,9 @@ from jaxrl_sglang.store import Store, as_bits, new_version
 
 def main(folder: Path, repeats: int) -> None:
     keep_freed_memory()
-    source, times = Source(SMOLLM), defaultdict(list)
-    model = build_model(Config(model=ModelConfig(dtype="bfloat16")), source.arch)
-    params = weights.load(model, source, weights.describe(model, model.weights))
+    pretrained, times = HFCheckpoint(SMOLLM), defaultdict(list)
+    model = build_model(Config(model=ModelConfig(dtype="bfloat16")), pretrained.arch)
+    params = weights.load(model, pretrained, weights.describe(model, model.weights))
     publisher, cast = Publisher(model, str(folder / "store"), 1, 60), jax.jit(lambda x: x.astype(jnp.bfloat16))
 
     def timed(name: str, function: Callable[..., Any], *args: Any) -> Any:

@@ -12,7 +12,7 @@ import jax
 from jaxrl.config import Config
 from jaxrl.flags import load_config
 from jaxrl.learner.state import describe_frozen, describe_state
-from jaxrl.models.source import architecture_of
+from jaxrl.models.checkpoints.reader import architecture_of
 from jaxrl.planning import shapes, tracing
 from jaxrl.planning.compiler import compiled_bytes
 from jaxrl.planning.hardware import Hardware

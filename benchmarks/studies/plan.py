@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxrl.flags import load_config
-from jaxrl.models.source import architecture_of
+from jaxrl.models.checkpoints.reader import architecture_of
 from jaxrl.planning.compiler import compiled_bytes
 from jaxrl.planning.hardware import Hardware
 from jaxrl.planning.search import Search

@@ -18,7 +18,7 @@ import jax
 
 from jaxrl.config import Config
 from jaxrl.flags import load_config
-from jaxrl.models.source import architecture_of
+from jaxrl.models.checkpoints.reader import architecture_of
 from jaxrl.planning import shapes
 from jaxrl.planning.sampler_size import sampler_spec
 from jaxrl.samplers.embedded.devices import Devices

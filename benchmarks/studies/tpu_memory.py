@@ -14,8 +14,8 @@ from huggingface_hub import hf_hub_download
 from jaxrl.config import Config
 from jaxrl.flags import load_config
 from jaxrl.learner.state import describe_state
-from jaxrl.models.architecture import read_architecture
-from jaxrl.models.source import read_json
+from jaxrl.models.checkpoints.files import read_json
+from jaxrl.models.families import read_architecture
 from jaxrl.models.transformer import Transformer
 from jaxrl.planning import shapes, tracing
 from jaxrl.planning.estimate import room_for_sampler

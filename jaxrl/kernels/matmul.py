@@ -19,7 +19,7 @@ def project(
     """x weight^T. The result has `dtype`, or else the type of `x`."""
     # Over several devices, `transposed` would gather its operand.
     on_one_cpu = layout.platform == "cpu" and layout.mesh.size == 1
-    if on_one_cpu and layout.decoding:
+    if on_one_cpu and layout.for_sampling:
         # The right operand is repacked on every call, so the small one goes there.
         return lax.optimization_barrier(_matmul_to_float32(weight, transposed(x))).T.astype(dtype or x.dtype)
     if on_one_cpu and x.dtype == jnp.bfloat16 and dtype is None:

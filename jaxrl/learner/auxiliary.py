@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from jaxrl.config import Config
 from jaxrl.errors import UserError
+from jaxrl.models.checkpoints.reader import HFCheckpoint, architecture_of
 from jaxrl.models.critic import Critic
-from jaxrl.models.source import Source, architecture_of
 from jaxrl.models.transformer import Params, Transformer
 
 # The untrained weights of each auxiliary model, by its field's name in `AuxiliaryModels`.
@@ -52,9 +52,9 @@ def check_auxiliary(policy: Transformer, config: Config, vocabulary: Mapping[str
     ):
         if model is None:
             continue
-        source = Source(path)
-        source.check(model.weights)
-        if source.tokenizer().get_vocab() != vocabulary or model.arch.vocab < len(vocabulary):
+        pretrained = HFCheckpoint(path)
+        pretrained.check(model.weights)
+        if pretrained.tokenizer().get_vocab() != vocabulary or model.arch.vocab < len(vocabulary):
             raise UserError(f"{setting} {path} has another tokenizer than model.path.")
     if teacher and config.distill.estimator == "exact" and teacher.arch.vocab != policy.arch.vocab:
         raise UserError(

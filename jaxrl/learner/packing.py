@@ -6,21 +6,18 @@ A response starts with its prompt's last token, so that every target lies in the
 import math
 from collections import abc
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, Real
 
 from jaxrl.learner.best_fit import Item, PromptGroup, Row, candidate_packings, packed_length
-from jaxrl.models.moe import route_type
+from jaxrl.models.parts.moe import route_type
 from jaxrl.models.transformer import Rows
-from jaxrl.parallel.sharding import round_up
+from jaxrl.parallel.sharding import ArrayT, round_up
 from jaxrl.rollout.types import Trajectory
 from jaxrl.samplers.types import Sequence
-
-# A batch is made of NumPy arrays on the host, and of JAX arrays once it is on the devices.
-ArrayT = TypeVar("ArrayT", np.ndarray, jax.Array)
 
 
 class MicroBatch(NamedTuple, Generic[ArrayT]):

@@ -2,24 +2,25 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from jaxrl.models.architecture import Architecture
-from jaxrl.models.layers import Lora, Weight
+from jaxrl.models.parts.weight import Lora, Weight
 from jaxrl.models.transformer import Params, Rows, Transformer
 from jaxrl.parallel.sharding import Layout
 
 
 class Critic(Transformer):
-    """Its head starts at 0. Like an adapter, it is always trained and comes from no checkpoint."""
+    """A decoder with a value head. The head starts at 0; like an adapter, it is always trained and in no checkpoint."""
 
     def __init__(self, arch: Architecture, layout: Layout, lora: Lora, remat: str) -> None:
-        super().__init__(dataclasses.replace(arch, tied=True), layout, lora, remat)  # tied, so with no output table
+        without_output_table = dataclasses.replace(arch, tied=True)
+        super().__init__(without_output_table, layout, lora, remat)
         for name, size in (("value_head.weight", arch.width), ("value_head.bias", 1)):
             self.weights[name] = Weight((size,), (None,), precise=True, decayed=False, adapter=True)
 
-    def values(self, params: Params, rows: Rows) -> jax.Array:
+    def values(self, params: Params, rows: Rows) -> Float[Array, " tokens"]:
         """The value of the state in which each token's target is chosen."""
         body = {name: value for name, value in params.items() if not name.startswith("value_head.")}
         hidden, _ = self.hidden(body, rows._replace(routes=None))

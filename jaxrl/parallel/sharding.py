@@ -1,25 +1,30 @@
-"""The one table from logical axes to mesh axes."""
+"""The one table from logical axes to mesh axes, and `Layout`, which applies it to a mesh."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
+# The logical axis of each of an array's dimensions. None is not split.
 Axes = Sequence[str | None]
-# A batch is made of NumPy arrays on the host, and of JAX arrays once it is on the devices.
+Result = TypeVar("Result")
+# For the tuples, such as a batch, that hold NumPy arrays on the host and JAX arrays on the devices.
 ArrayT = TypeVar("ArrayT", np.ndarray, jax.Array)
 
+# The mesh axes that split each logical axis.
 RULES: dict[str, tuple[str, ...]] = {
     # Activations are [tokens, ...]: rows laid end to end, each split over the context axis.
     "tokens": ("replica", "data", "expert", "context"),
     # The sampler's cache: each data shard has pages and states of its own.
     "pages": ("replica", "data", "expert", "context"),
     "states": ("replica", "data", "expert", "context"),
+    # Tokens that are split only between whole copies of the weights.
     "copies": ("replica",),
     "embed": ("data", "expert", "context"),
     "expert_embed": ("data", "context"),
@@ -34,10 +39,12 @@ STORAGE_AXES = ("embed", "expert_embed")
 
 
 def spec(*axes: str | None) -> PartitionSpec:
-    return PartitionSpec(*(RULES[axis] or None if axis else None for axis in axes))
+    """The partition of an array with these logical axes."""
+    return PartitionSpec(*(RULES[axis] if axis and RULES[axis] else None for axis in axes))
 
 
 def gathered(axes: Axes) -> Axes:
+    """A stored weight's axes once it has been gathered for use."""
     return tuple(None if axis in STORAGE_AXES else axis for axis in axes)
 
 
@@ -54,26 +61,28 @@ def row_order(row_length: int, context: int) -> np.ndarray:
 class Layout:
     """Where and how a model computes. Static under `jit`."""
 
-    mesh: Mesh
-    dtype: Any = jnp.float32
+    mesh: Mesh  # a plan gives an abstract one
+    dtype: DTypeLike = jnp.float32  # the compute type
     platform: str = "cpu"  # picks the kernels
     interpret: bool = False  # runs a TPU or GPU kernel on the CPU, to test it
-    decoding: bool = False  # the sampler's: weights are not stored split, so they are never gathered
+    for_sampling: bool = False  # the sampler's weights are stored ready for use, and it takes no gradient
 
     def mesh_axes(self, axis: str) -> tuple[str, ...]:
-        """Leaves out axes of size 1: a collective over one moves nothing, yet costs a copy."""
+        """The mesh axes that split a logical axis, less those of size 1, over which a collective only costs a copy."""
         return tuple(name for name in RULES[axis] if self.mesh.shape[name] > 1)
 
     def shards(self, axis: str) -> int:
+        """How many ways a logical axis is split."""
         return math.prod(self.mesh.shape[name] for name in RULES[axis])
 
     @property
-    def stack_dtype(self) -> Any:
-        """For an array that a loop fills piece by piece. On CPU, XLA would rewrite all of a bfloat16 one each time."""
+    def stack_dtype(self) -> DTypeLike:
+        """The type for an array that a loop fills. On CPU, XLA would rewrite all of a bfloat16 one at each step."""
         return jnp.dtype(jnp.float32) if self.platform == "cpu" else self.dtype
 
     @property
     def context(self) -> int:
+        """How many devices split each packed row."""
         return self.mesh.shape["context"]
 
     @property
@@ -82,22 +91,26 @@ class Layout:
         return self.shards("tokens") // self.context
 
     def sharding(self, *axes: str | None, host: bool = False) -> NamedSharding:
+        """The sharding of an array with these logical axes. `host` keeps it in host memory."""
         return NamedSharding(self.mesh, spec(*axes), memory_kind="pinned_host" if host else None)
 
     def constrain(self, x: jax.Array, *axes: str | None) -> jax.Array:
         return jax.lax.with_sharding_constraint(x, self.sharding(*axes))
 
-    def fetch(self, weight: jax.Array, axes: Axes, dtype: Any = None) -> jax.Array:
+    def fetch(self, weight: jax.Array, axes: Axes, dtype: DTypeLike | None = None) -> jax.Array:
         """A stored weight, ready to multiply by. It is cast before it is gathered, to move fewer bytes."""
         weight = weight.astype(dtype or self.dtype)
-        return weight if self.decoding else self.constrain(self.constrain(weight, *axes), *gathered(axes))
+        if self.for_sampling:
+            return weight
+        return self.constrain(self.constrain(weight, *axes), *gathered(axes))
 
     def put(self, array: np.ndarray, *axes: str | None) -> jax.Array:
         """Places an array that every host holds; each device gets only its part."""
         array = np.asarray(array)
         return jax.make_array_from_callback(array.shape, self.sharding(*axes), lambda index: array[index])
 
-    def per_device(self, function: Any, in_specs: Any, out_specs: Any) -> Any:
+    def per_device(self, function: Callable[..., Result], in_specs: object, out_specs: object) -> Callable[..., Result]:
+        """`jax.shard_map` over this mesh: `function` sees one device's part of each argument."""
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 

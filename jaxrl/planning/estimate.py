@@ -1,4 +1,4 @@
-"""A run's peak memory on one device, by arithmetic on its shapes. docs/planning.md compares it with the compiler.
+"""Estimates a run's peak memory on one device, by arithmetic on its shapes. docs/planning.md gives its accuracy.
 
 Weights, Adam's state, the KV cache and what rematerialisation keeps are counted exactly. What one layer needs while it
 runs is a few multiples of its arrays, read from the TPU compiler's buffer assignments.
@@ -6,7 +6,6 @@ runs is a few multiples of its arrays, read from the TPU compiler's buffer assig
 
 import dataclasses
 import logging
-import math
 from dataclasses import dataclass
 
 import jax
@@ -14,6 +13,7 @@ import jax
 from jaxrl.config import Config
 from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.packing import PackingSpec
+from jaxrl.models.parts.moe import route_type
 from jaxrl.models.transformer import Transformer
 from jaxrl.planning.footprint import Footprint, Parts
 from jaxrl.planning.sampler_size import least_cache_bytes, sampler_memory
@@ -41,6 +41,7 @@ class Estimate:
 
     @property
     def phase(self) -> str:
+        """The phase of the peak."""
         return max(self.phases, key=self.total)
 
     @property
@@ -49,18 +50,21 @@ class Estimate:
 
     @property
     def least_peak(self) -> float:
-        """The peak that the run cannot do with less than."""
+        """The peak if the sampler has only the least cache that works."""
         return max(self.total(phase) - (self.optional_cache if phase == "rollout" else 0) for phase in self.phases)
 
     def total(self, phase: str) -> float:
         return sum(self.phases[phase].values())
 
     def corrected(self, phase: str, compiled: float) -> "Estimate":
-        """With the compiler's figure for the phase's program. The difference goes to the least certain parts."""
-        parts, error = dict(self.phases[phase]), compiled - self.programs[phase]
+        """Takes the compiler's figure for a phase's program. The difference goes to the least certain parts."""
+        parts = dict(self.phases[phase])
+        error = compiled - self.programs[phase]
         for name in ("activations", "cast_weights", "gradients"):
             if name in parts:
-                parts[name], error = max(0, parts[name] + error), min(0, parts[name] + error)
+                size = parts[name] + error
+                parts[name] = max(0, size)
+                error = min(0, size)
         return dataclasses.replace(
             self, phases=self.phases | {phase: parts}, programs=self.programs | {phase: compiled}
         )
@@ -81,6 +85,7 @@ def room_for_sampler(config: Config, model: Transformer, capacity: float) -> flo
 
 
 def warn_if_too_large(config: Config, model: Transformer, packing: PackingSpec, sampler: SamplerSpec | None) -> None:
+    """Logs the estimate for this process's devices, and warns if the run may not fit."""
     capacity = device_capacity()
     found = estimate(config, model, AuxiliaryModels.of(model, config), packing, sampler)
     log.info("Memory: about %.1f GiB at the peak, in %s.", found.peak / GIB, found.phase)
@@ -100,33 +105,37 @@ def warn_if_too_large(config: Config, model: Transformer, packing: PackingSpec, 
 def estimate(
     config: Config, model: Transformer, auxiliary: AuxiliaryModels, packing: PackingSpec, sampler: SamplerSpec | None
 ) -> Estimate:
-    """All models lie on `model.layout`, whose mesh may be abstract."""
-    layout, memory = model.layout, config.memory
+    """Estimates each phase of a step. All models lie on `model.layout`, whose mesh may be abstract."""
+    layout = model.layout
+    memory = config.memory
     on_cpu = layout.platform == "cpu"
     learners = _learners(model, auxiliary)
     policy = learners[0]
-    judged = _judged(config, model, auxiliary)
-    judges = [judge for judge, _ in judged]
+    kl_targets = _kl_targets(config, model, auxiliary)
     resident, offloaded = _resident(config, model, auxiliary)
-    frozen_stays = on_cpu or not memory.offload_frozen
 
     tokens = packing.row_length // layout.context
-    routes = math.prod(packing.replay[:2]) * (1 + (packing.replay[2] > 256)) if packing.replay else 0
-    batch = packing.capacity * tokens * (_BATCH_BYTES_PER_TOKEN + routes)
-    staged = resident | {"batches": batch * config.algorithm.mini_batches}
-    # The learners take turns, so only the larger one's scratch counts.
+    batch = packing.capacity * tokens * (_BATCH_BYTES_PER_TOKEN + _route_bytes_per_token(packing))
+    with_batches = resident | {"batches": batch * config.algorithm.mini_batches}
     compared = [(auxiliary.teacher, config.distill.estimator), (auxiliary.reference, config.kl.estimator)]
-    exact = sum(estimator == "exact" for other, estimator in compared if other)
-    scratch = [one.update(config, tokens, packing.capacity > 1, exact * (one is policy)) for one in learners]
-    update = max(scratch, key=lambda parts: sum(parts.values()))
-    phases = {"actor_update": staged | update}
-    # A judge is part of the train step only where its whole distribution is compared.
-    beside = sum(judge.stored * judge.bytes for judge, estimator in judged if estimator != "exact") * frozen_stays
-    programs = {"actor_update": sum(resident.values()) - beside + batch + sum(update.values())}
+    exact_kls = sum(estimator == "exact" for other, estimator in compared if other)
+    scratches = [
+        learner.update_scratch(config, tokens, packing.capacity > 1, exact_kls if learner is policy else 0)
+        for learner in learners
+    ]
+    # The learners take turns, so only the larger one's scratch counts.
+    scratch = max(scratches, key=lambda parts: sum(parts.values()))
+    phases = {"actor_update": with_batches | scratch}
+    # The teacher or the reference is an argument of the train step only for an exact KL.
+    outside_step = 0
+    if on_cpu or not memory.offload_frozen:
+        outside_step = sum(other.stored * other.itemsize for other, estimator in kl_targets if estimator != "exact")
+    programs = {"actor_update": sum(resident.values()) - outside_step + batch + sum(scratch.values())}
     if memory.remat == "offload" and not on_cpu:
         offloaded += max(learner.layer_inputs(tokens) for learner in learners)
-    if judges:
-        phases["reference_logprob"] = staged | {"activations": max(judge.forward(tokens) for judge in judges)}
+    if kl_targets:
+        forward = max(other.forward_scratch(tokens) for other, _ in kl_targets)
+        phases["reference_logprob"] = with_batches | {"activations": forward}
 
     optional_cache = 0.0
     if sampler:
@@ -136,12 +145,13 @@ def estimate(
         phases["rollout"] = resident | sampling
     else:
         largest = max(policy.count([weight]) for weight in model.weights.values())
-        phases["weight_sync"] = resident | {"sampler_weights": largest * policy.bytes}
+        phases["weight_sync"] = resident | {"sampler_weights": largest * policy.itemsize}
 
     if on_cpu:
         # The process keeps what it frees, and the step's one large block does not fit into the pieces that the
         # sampler and a checkpoint's writers leave.
-        freed = sum(size for name, size in [*phases.values()][-1].items() if name in ("sampler_weights", "kv_cache"))
+        last_phase = phases["rollout" if sampler else "weight_sync"]
+        freed = last_phase["sampler_weights"] + last_phase.get("kv_cache", 0)
         phases["actor_update"]["freed_but_kept"] = freed + resident["weights"]
         sharing = _devices_in_process(model)
         phases = {
@@ -152,11 +162,19 @@ def estimate(
     return Estimate(phases, programs, offloaded, optional_cache)
 
 
+def _route_bytes_per_token(packing: PackingSpec) -> int:
+    if not packing.replay:
+        return 0
+    layers, top_k, experts = packing.replay
+    return layers * top_k * route_type(experts).itemsize
+
+
 def _learners(model: Transformer, auxiliary: AuxiliaryModels) -> list[Footprint]:
+    """The policy, and then the critic if there is one."""
     return [Footprint(learner, model.layout) for learner in (model, auxiliary.critic) if learner]
 
 
-def _judged(config: Config, model: Transformer, auxiliary: AuxiliaryModels) -> list[tuple[Footprint, str]]:
+def _kl_targets(config: Config, model: Transformer, auxiliary: AuxiliaryModels) -> list[tuple[Footprint, str]]:
     """The teacher and the reference, each with its KL estimator. With LoRA the reference is the policy's own base."""
     compared: list[tuple[Transformer | None, str]] = [(auxiliary.teacher, config.distill.estimator)]
     if not config.model.lora_rank:
@@ -167,17 +185,17 @@ def _judged(config: Config, model: Transformer, auxiliary: AuxiliaryModels) -> l
 def _resident(config: Config, model: Transformer, auxiliary: AuxiliaryModels) -> tuple[Parts, float]:
     """What stays on the device in every phase, and the bytes that are offloaded instead."""
     learners = _learners(model, auxiliary)
-    frozen = sum(learner.frozen * learner.bytes for learner in learners)
-    frozen += sum(judge.stored * judge.bytes for judge, _ in _judged(config, model, auxiliary))
+    frozen = sum(learner.frozen * learner.itemsize for learner in learners)
+    frozen += sum(other.stored * other.itemsize for other, _ in _kl_targets(config, model, auxiliary))
     resident: Parts = {
         "weights": sum(4 * learner.trained for learner in learners),
         "optimizer": sum(8 * learner.trained for learner in learners),
         "frozen_weights": frozen,
     }
     offloaded = 0.0
-    away = {"optimizer": config.memory.offload_optimizer, "frozen_weights": config.memory.offload_frozen}
-    for name, is_away in away.items():
-        if is_away and model.layout.platform != "cpu":  # on CPU, host memory is the same memory
+    offloads = {"optimizer": config.memory.offload_optimizer, "frozen_weights": config.memory.offload_frozen}
+    for name, is_offloaded in offloads.items():
+        if is_offloaded and model.layout.platform != "cpu":  # on CPU, host memory is the same memory
             offloaded += resident[name]
             resident[name] = 0
     return resident, offloaded

@@ -1,4 +1,4 @@
-"""Names of hardware, such as `v6e-16`, `2xv5p-128`, `h100-8` and `cpu`."""
+"""Reads names of hardware, such as `v6e-16`, `2xv5p-128`, `h100-8` and `cpu`."""
 
 import dataclasses
 import itertools
@@ -12,12 +12,14 @@ from jaxrl.telemetry.chips import CHIPS, GIB, MARGIN_MIB, MIB
 from jaxrl.telemetry.gauges import host_capacity
 
 GPUS_PER_NODE = 8
-GPU_SHARE, USUAL_GPU_SHARE = 0.95, 0.75  # of a GPU's memory: what JAX can be given, and what it takes unasked
+GPU_SHARE = 0.95  # of a GPU's memory, that JAX can be given
+USUAL_GPU_SHARE = 0.75  # that it takes by default
 
 _NAME = re.compile(r"(?:(?P<slices>[1-9]\d*)x)?(?P<chip>.+?)(?:-(?P<size>[1-9]\d*))?")
 _COUNTS_CORES = ("v4", "v5p")  # two on a chip
-_FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
-_SOLID = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4"}
+# By the number of chips.
+_TOPOLOGIES_2D = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_TOPOLOGIES_3D = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4"}
 _MOST_CHIPS = {"v4": 4096, "v5p": 6144}
 # Offloading may take about half of what a usual host has for each of its chips.
 _OFFLOAD_GIB = {"v4": 48, "v5e": 22, "v5p": 52, "v6e": 84}
@@ -26,6 +28,8 @@ _GPU_OFFLOAD_GIB = 64
 
 @dataclass(frozen=True)
 class Hardware:
+    """A number of chips of one kind."""
+
     chip: str
     chips: int  # in one slice
     slices: int = 1
@@ -38,7 +42,8 @@ class Hardware:
                 f"Unknown hardware {name!r}. Give a chip and a size, as in v6e-16, h100-8 or, for two slices, "
                 f"2xv5p-128; or cpu. The chips are {', '.join(CHIPS)}."
             )
-        chip, size = found["chip"], int(found["size"] or 1)
+        chip = found["chip"]
+        size = int(found["size"] or 1)
         chips, odd = divmod(size, 2 if chip in _COUNTS_CORES else 1)
         hardware = Hardware(chip, chips, int(found["slices"] or 1))
         if hardware.platform != "tpu" and hardware.slices > 1:
@@ -71,26 +76,28 @@ class Hardware:
 
     @property
     def limit(self) -> float:
+        """The most bytes that a plan aims for: the capacity, less a margin."""
         return self.capacity - MARGIN_MIB * MIB
 
     @property
     def offload_limit(self) -> float:
+        """Bytes of host memory that offloading may take for each chip."""
         return _OFFLOAD_GIB.get(self.chip, _GPU_OFFLOAD_GIB) * GIB
 
     @property
     def topology(self) -> str | None:
-        """A TPU slice's shape. Large solid ones are the most compact block of 4x4x4 cubes."""
+        """A TPU slice's shape. A large one in 3D is the most compact block of 4x4x4 cubes."""
         if self.chip not in _COUNTS_CORES:
-            return _FLAT.get(self.chips)
+            return _TOPOLOGIES_2D.get(self.chips)
         cubes, rest = divmod(self.chips, 64)
         if rest or not 0 < self.chips <= _MOST_CHIPS[self.chip]:
-            return _SOLID.get(self.chips)
+            return _TOPOLOGIES_3D.get(self.chips)
         sides = [side for side in range(1, cubes + 1) if cubes % side == 0]
         blocks = [block for block in itertools.combinations_with_replacement(sides, 3) if math.prod(block) == cubes]
         return "x".join(str(4 * side) for side in min(blocks, key=sum))
 
     def larger(self) -> Iterator["Hardware"]:
-        """More of the same chip, by powers of two."""
+        """Yields more of the same chip, by powers of two."""
         for chips in (2**power for power in range(13 if self.platform == "tpu" else 11)):
             other = dataclasses.replace(self, chips=chips)
             if chips > self.chips and (self.platform == "gpu" or (self.platform == "tpu" and other.topology)):

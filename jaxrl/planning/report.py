@@ -1,6 +1,6 @@
-"""A plan as data, which `--json` prints, and as text."""
+"""Describes a plan as data, which `--json` prints, and as text."""
 
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import jax
 
@@ -15,7 +15,56 @@ _VERDICTS = {
 }
 
 
-def describe_candidate(search: Search, candidate: Candidate) -> dict[str, Any]:
+class Summary(TypedDict):
+    """One choice of settings, and the memory that it needs."""
+
+    fits: bool
+    peak_gib: float
+    mesh: dict[str, int]
+    tokens_per_device: int
+    remat: str
+    flags: list[str]
+
+
+class Suggestion(Summary):
+    """Settings that fit, with the hardware that they fit on."""
+
+    hardware: str
+
+
+class AsGiven(TypedDict):
+    """The user's own settings: a `Summary` of them, or the error that they cause."""
+
+    fits: bool
+    peak_gib: NotRequired[float]
+    error: NotRequired[str]
+
+
+class Plan(Suggestion):
+    """The whole answer. docs/planning.md explains the keys."""
+
+    platform: str
+    devices: int
+    capacity_gib: float
+    margin_gib: float
+    label: str
+    source: str
+    why_estimate: str | None
+    phase: str
+    phases: dict[str, dict[str, float]]
+    offloaded_gib: float
+    longest_prompt: int
+    slots: int
+    cache_tokens: int
+    environment: dict[str, str]
+    colocated: bool
+    jax: str
+    as_given: AsGiven
+    alternatives: list[Summary]
+    would_fit: list[Suggestion]
+
+
+def summarise(search: Search, candidate: Candidate) -> Summary:
     return {
         "fits": candidate.estimate.peak <= search.hardware.capacity,
         "peak_gib": _gib(candidate.estimate.peak),
@@ -26,78 +75,100 @@ def describe_candidate(search: Search, candidate: Candidate) -> dict[str, Any]:
     }
 
 
-def describe(search: Search, best: Candidate, unchecked: str | None) -> dict[str, Any]:
-    hardware, found = search.hardware, best.estimate
-    answer, environment = describe_candidate(search, best), {}
-    if hardware.platform == "gpu" and found.peak + MARGIN_MIB * MIB > hardware.capacity * USUAL_GPU_SHARE / GPU_SHARE:
+def describe_plan(
+    search: Search,
+    best: Candidate,
+    why_estimate: str | None,
+    as_given: AsGiven,
+    alternatives: list[Summary],
+    would_fit: list[Suggestion],
+) -> Plan:
+    """Puts the answer together. `why_estimate` is None if the compiler has checked `best`."""
+    hardware = search.hardware
+    estimate = best.estimate
+    summary = summarise(search, best)
+    environment = {}
+    usual_capacity = hardware.capacity * USUAL_GPU_SHARE / GPU_SHARE
+    if hardware.platform == "gpu" and estimate.peak + MARGIN_MIB * MIB > usual_capacity:
         environment["XLA_CLIENT_MEM_FRACTION"] = str(GPU_SHARE)
-    label = "within_margin" if found.peak <= hardware.limit else "above_margin" if answer["fits"] else "memory_failure"
-    return answer | {
+    if estimate.peak <= hardware.limit:
+        label = "within_margin"
+    elif summary["fits"]:
+        label = "above_margin"
+    else:
+        label = "memory_failure"
+    return {
+        **summary,
         "hardware": hardware.name,
         "platform": hardware.platform,
         "devices": hardware.devices,
         "capacity_gib": _gib(hardware.capacity),
-        "margin_gib": _gib(hardware.capacity - found.peak),
+        "margin_gib": _gib(hardware.capacity - estimate.peak),
         "label": label,
-        "source": "estimate" if unchecked else "compiler",
-        "why_estimate": unchecked,
-        "phase": found.phase,
+        "source": "estimate" if why_estimate else "compiler",
+        "why_estimate": why_estimate,
+        "phase": estimate.phase,
         "phases": {
-            phase: {name: _gib(size) for name, size in parts.items() if size} | {"total": _gib(found.total(phase))}
-            for phase, parts in found.phases.items()
+            phase: {name: _gib(size) for name, size in parts.items() if size} | {"total": _gib(estimate.total(phase))}
+            for phase, parts in estimate.phases.items()
         },
-        "offloaded_gib": _gib(found.offloaded),
-        "longest_prompt": search.prompt,
+        "offloaded_gib": _gib(estimate.offloaded),
+        "longest_prompt": search.longest_prompt,
         "slots": best.sampler_shards * best.sampler.slots if best.sampler else 0,
         "cache_tokens": best.sampler_shards * best.sampler.pages * best.sampler.page_size if best.sampler else 0,
         "environment": environment,
         "colocated": best.config.rollout.engine == "sglang" and best.config.sglang.colocate,
         "jax": jax.__version__,
+        "as_given": as_given,
+        "alternatives": alternatives,
+        "would_fit": would_fit,
     }
 
 
-def as_text(answer: dict[str, Any]) -> str:
-    where = "in all" if answer["platform"] == "cpu" else "on each chip"
+def as_text(plan: Plan) -> str:
+    """The plan as `jaxrl plan` prints it."""
+    where = "in all" if plan["platform"] == "cpu" else "on each chip"
     lines = [
-        f"{_VERDICTS[answer['label']]} on {answer['hardware']}: {answer['peak_gib']:.2f} of "
-        f"{answer['capacity_gib']:.2f} GiB {where}, in {answer['phase']}. Margin: {answer['margin_gib']:.2f} GiB.",
-        f"This is only an estimate: {answer['why_estimate']}."
-        if answer["why_estimate"]
-        else f"Checked with the {answer['platform'].upper()} compiler of JAX {answer['jax']}.",
-        f"Settings: {_settings(answer)}; prompts of up to {answer['longest_prompt']:,} tokens.",
+        f"{_VERDICTS[plan['label']]} on {plan['hardware']}: {plan['peak_gib']:.2f} of "
+        f"{plan['capacity_gib']:.2f} GiB {where}, in {plan['phase']}. Margin: {plan['margin_gib']:.2f} GiB.",
+        f"This is only an estimate: {plan['why_estimate']}."
+        if plan["why_estimate"]
+        else f"Checked with the {plan['platform'].upper()} compiler of JAX {plan['jax']}.",
+        f"Settings: {_settings(plan)}; prompts of up to {plan['longest_prompt']:,} tokens.",
         "",
-        *_table(answer["phases"]),
+        *_table(plan["phases"]),
         "",
     ]
-    if answer["slots"]:
-        lines.append(f"The sampler has {answer['slots']:,} slots, and pages for {answer['cache_tokens']:,} tokens.")
-    if answer["offloaded_gib"]:
-        lines.append(f"Host memory holds {answer['offloaded_gib']:.2f} GiB more for each chip.")
-    if answer["colocated"]:
+    if plan["slots"]:
+        lines.append(f"The sampler has {plan['slots']:,} slots, and pages for {plan['cache_tokens']:,} tokens.")
+    if plan["offloaded_gib"]:
+        lines.append(f"Host memory holds {plan['offloaded_gib']:.2f} GiB more for each chip.")
+    if plan["colocated"]:
         lines.append("This leaves out what a colocated SGLang server still holds after it has released its memory.")
-    given = answer["as_given"]
+    given = plan["as_given"]
     if "error" in given:
         lines.append(f"Your settings as they are do not work here. {given['error']}")
-    elif answer["flags"]:
+    elif plan["flags"]:
         lines.append(f"Your settings as they are need about {given['peak_gib']:.2f} GiB.")
-    if not answer["flags"]:
-        lines.append("Your settings need no change." if answer["fits"] else "No other settings need less.")
+    if not plan["flags"]:
+        lines.append("Your settings need no change." if plan["fits"] else "No other settings need less.")
     else:
-        lines += ["Add these flags:" if answer["fits"] else "The table is for the leanest:", _flags(answer)]
-    lines += [f"Set {name}={value} in the environment." for name, value in answer["environment"].items()]
-    if answer["alternatives"]:
+        lines += ["Add these flags:" if plan["fits"] else "The table is for the leanest:", _flags(plan)]
+    lines += [f"Set {name}={value} in the environment." for name, value in plan["environment"].items()]
+    if plan["alternatives"]:
         lines += ["", "Next best, by the estimate:"]
-        lines += [f"  {other['peak_gib']:6.2f} GiB  {_settings(other)}" for other in answer["alternatives"]]
-    if answer["would_fit"]:
+        lines += [f"  {other['peak_gib']:6.2f} GiB  {_settings(other)}" for other in plan["alternatives"]]
+    if plan["would_fit"]:
         lines += ["", "These would fit, by the estimate:"]
-        for other in answer["would_fit"]:
+        for other in plan["would_fit"]:
             lines += [f"  {other['peak_gib']:.2f} GiB on {other['hardware']}", "  " + _flags(other)]
-    elif not answer["fits"]:
+    elif not plan["fits"]:
         lines.append("No single change makes it fit. Take a smaller model, or chips with more memory.")
     return "\n".join(line.rstrip() for line in lines)
 
 
 def _table(phases: dict[str, dict[str, float]]) -> list[str]:
+    """The lines of a table with a column for each phase, a row for each part, and the total last."""
     names = sorted(dict.fromkeys(name for parts in phases.values() for name in parts), key=lambda name: name == "total")
     rows = [["GiB", *phases]]
     rows += [[name, *(f"{parts[name]:.2f}" if name in parts else "" for parts in phases.values())] for name in names]
@@ -107,13 +178,13 @@ def _table(phases: dict[str, dict[str, float]]) -> list[str]:
     ]
 
 
-def _settings(plan: dict[str, Any]) -> str:
-    mesh = ", ".join(f"{axis} {size}" for axis, size in plan["mesh"].items() if size > 1 or axis == "data")
-    return f"{mesh}; {plan['tokens_per_device']:,} tokens a device; remat {plan['remat']}"
+def _settings(summary: Summary) -> str:
+    mesh = ", ".join(f"{axis} {size}" for axis, size in summary["mesh"].items() if size > 1 or axis == "data")
+    return f"{mesh}; {summary['tokens_per_device']:,} tokens a device; remat {summary['remat']}"
 
 
-def _flags(plan: dict[str, Any]) -> str:
-    return "  " + " ".join(plan["flags"])
+def _flags(summary: Summary) -> str:
+    return "  " + " ".join(summary["flags"])
 
 
 def _gib(size: float) -> float:

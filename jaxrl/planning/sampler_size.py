@@ -27,7 +27,11 @@ _COPIES_OF_LOGITS = 3
 def sampler_spec(
     config: Config, model: Transformer, longest_sequence: int, stop_tokens: tuple[int, ...], room: float = math.inf
 ) -> SamplerSpec:
-    """The cache is as large as `rollout.cache_gib` says; or else as a step could use, within `room` bytes for all."""
+    """Chooses the sampler's slots and pages.
+
+    The cache takes `rollout.cache_gib`. Without that, it takes what a step could use, as far as the whole sampler then
+    fits in `room` bytes.
+    """
     rollout = config.rollout
     layout = sampling_model(model, rollout.shard_weights).layout
     shards = layout.shards("tokens")
@@ -47,7 +51,7 @@ def sampler_spec(
         record_routes=config.algorithm.routing_replay,
         shard_weights=rollout.shard_weights,
     )
-    page_bytes, state_bytes = _unit_bytes(model, spec)
+    page_bytes, state_bytes = _page_and_state_bytes(model, spec)
     spec = dataclasses.replace(spec, has_states=state_bytes > 0)
     parts, _ = sampler_memory(model, spec)
     budget = rollout.cache_gib * GIB or room - parts["sampler_weights"] - parts["activations"]
@@ -66,8 +70,8 @@ def sampler_spec(
 
 
 def least_cache_bytes(model: Transformer, spec: SamplerSpec) -> float:
-    """With this much, every request finishes, if only one at a time."""
-    page_bytes, state_bytes = _unit_bytes(model, spec)
+    """The smallest cache in which every request finishes, if only one at a time."""
+    page_bytes, state_bytes = _page_and_state_bytes(model, spec)
     return _least_pages(spec) * page_bytes + spec.states * state_bytes
 
 
@@ -77,16 +81,16 @@ def sampler_memory(trainer: Transformer, spec: SamplerSpec) -> tuple[Parts, floa
     arch = model.arch
     footprint = Footprint(model, model.layout)
     narrow = [weight for weight in model.weights.values() if not weight.precise and not weight.integer]
-    narrow_entries = footprint.count(narrow, whole=True)
-    wide_entries = footprint.count(model.weights.values(), whole=True) - narrow_entries
-    weights = footprint.bytes * narrow_entries + 4 * wide_entries
-    page_bytes, state_bytes = _unit_bytes(trainer, spec)
+    narrow_parameters = footprint.count(narrow, whole=True)
+    wide_parameters = footprint.count(model.weights.values(), whole=True) - narrow_parameters
+    weights = footprint.itemsize * narrow_parameters + 4 * wide_parameters
+    page_bytes, state_bytes = _page_and_state_bytes(trainer, spec)
     cache = spec.pages * page_bytes + spec.states * state_bytes
 
     decoding = _COPIES_OF_LOGITS * 4 * spec.slots * arch.vocab + footprint.activations(spec.slots) / 2
     prefill = footprint.activations(spec.prefill_chunk) / 2
     # On its way between the two meshes, a matrix may be whole for a moment.
-    copying = footprint.bytes * max(
+    copying = footprint.itemsize * max(
         math.prod(weight.shape[1:] if "layers" in weight.axes else weight.shape) for weight in narrow
     )
     parts = {"sampler_weights": weights, "kv_cache": cache, "activations": max(decoding, prefill, copying)}
@@ -94,11 +98,11 @@ def sampler_memory(trainer: Transformer, spec: SamplerSpec) -> tuple[Parts, floa
 
 
 def _least_pages(spec: SamplerSpec) -> int:
-    """The longest sequence's, and the last page of its prompt, which it copies."""
+    """The pages of the longest sequence, and one for the last page of its prompt, which it copies."""
     return spec.columns + 1
 
 
-def _unit_bytes(trainer: Transformer, spec: SamplerSpec) -> tuple[float, float]:
+def _page_and_state_bytes(trainer: Transformer, spec: SamplerSpec) -> tuple[float, float]:
     """What one page and one state take on a device, over all layers."""
     model = sampling_model(trainer, spec.shard_weights)
     sizes = {"pages": 0.0, "states": 0.0}

@@ -1,6 +1,6 @@
-"""The few fixed shapes that a run compiles, worked out from its settings and its longest prompt."""
+"""Works out the few fixed shapes that a run compiles, from its settings and its longest prompt."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,8 @@ from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.packing import PackingSpec
 from jaxrl.learner.settings import needs_every_response
 from jaxrl.models.architecture import Architecture
-from jaxrl.models.layers import Lora
-from jaxrl.models.source import architecture_of
+from jaxrl.models.checkpoints.reader import architecture_of
+from jaxrl.models.parts.weight import Lora
 from jaxrl.models.transformer import Transformer
 from jaxrl.parallel.mesh import build_mesh
 from jaxrl.parallel.sharding import Layout, round_up
@@ -26,25 +26,27 @@ from jaxrl.rollout.types import Limits
 _LEAST_TOKENS = {"cpu": 256, "gpu": 4096, "tpu": 4096}
 
 
-def build_model(config: Config, arch: Architecture, devices: Any = None) -> Transformer:
+def build_model(config: Config, arch: Architecture, devices: Sequence[jax.Device] | None = None) -> Transformer:
+    """Builds the policy on a mesh of `devices`, or of all that there are."""
     devices = devices or jax.devices()
     if not arch.experts and config.algorithm.routing_replay:
         raise UserError("algorithm.routing_replay needs a mixture of experts, and this model is dense.")
     # One mesh has to divide the critic and the teacher too.
-    dimensions = arch.dimensions()
+    dimensions = dict(arch.dimensions())
     for role, path in (("critic", config.critic.enabled and config.critic.path), ("teacher", config.distill.teacher)):
         if path:
-            dimensions = {
-                **dimensions,
-                **{f"{role}'s {name}": size for name, size in architecture_of(path).dimensions().items()},
-            }
+            dimensions |= {f"{role}'s {name}": size for name, size in architecture_of(path).dimensions().items()}
     layout = Layout(build_mesh(config.mesh, dimensions, devices), jnp.dtype(config.model.dtype), devices[0].platform)
     return Transformer(arch, layout, Lora(config.model.lora_rank, config.model.lora_alpha), config.memory.remat)
 
 
 def packing_spec(config: Config, model: Transformer, longest_prompt: int) -> PackingSpec:
-    layout, arch, rollout = model.layout, model.arch, config.rollout
-    _, longest, sequences, _ = limits(config, longest_prompt)
+    """Chooses the shape of a packed batch. Refuses a token budget that cannot hold the longest sequence."""
+    layout = model.layout
+    arch = model.arch
+    rollout = config.rollout
+    bounds = limits(config, longest_prompt)
+    longest = bounds.sequence
     needed = _row_length(longest - 1, layout) // layout.context
     budget = config.memory.tokens_per_device or max(needed, _LEAST_TOKENS[layout.platform])
     if budget < needed:
@@ -68,17 +70,18 @@ def packing_spec(config: Config, model: Transformer, longest_prompt: int) -> Pac
         share_prompts=config.memory.share_prompts and all(each.shares_prompts for each in models),
         skip_zero_advantage=not needs_every_response(config),
         replay=replayed_routes(config, arch),
-        sequences=sequences,
+        sequences=bounds.sequences,
         regroup=config.algorithm.regroup,
     )
 
 
 def replayed_routes(config: Config, arch: Architecture) -> tuple[int, int, int] | None:
+    """The layers, the top-k and the number of experts, if the run replays routes."""
     return (arch.layers, arch.top_k, arch.experts) if config.algorithm.routing_replay else None
 
 
 def sampling_limits(config: Config, arch: Architecture, longest_prompt: int) -> Limits:
-    """Refuses prompts that leave an episode no room."""
+    """The longest sequences of training and evaluation. Refuses prompts that leave an episode no room."""
     episode = episode_kind(config)
     episode.check_prompts(longest_prompt)
     found = episode.limits(longest_prompt, evaluating=True)
@@ -91,7 +94,7 @@ def sampling_limits(config: Config, arch: Architecture, longest_prompt: int) -> 
 
 
 def _alignment(layout: Layout) -> int:
-    """A context shard holds two chunks of its row."""
+    """What a device's tokens must be a multiple of. A context shard holds two chunks of its row."""
     return ALIGNMENT if layout.context == 1 else 2 * ALIGNMENT
 
 

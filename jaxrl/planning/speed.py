@@ -1,8 +1,6 @@
-"""A rough time for one update, good only for ranking: its arithmetic, plus all that crosses a link."""
+"""Estimates the time of one update, roughly and only for ranking: its arithmetic, plus all that crosses a link."""
 
 import math
-
-import numpy as np
 
 from jaxrl.config import Config
 from jaxrl.learner.packing import PackingSpec
@@ -15,49 +13,84 @@ from jaxrl.telemetry.utilization import head_flops, layer_flops
 _EFFICIENCY = 0.6  # of large matmuls
 _CPU_FLOPS = 1e11
 # Bytes a second for one chip.
-_HOST_LINK, _BETWEEN_SLICES, _BETWEEN_NODES = 16e9, 6e9, 50e9
+_HOST_LINK = 16e9
+_BETWEEN_SLICES = 6e9
+_BETWEEN_NODES = 50e9
 
 
 def update_seconds(config: Config, model: Transformer, packing: PackingSpec, hardware: Hardware) -> float:
-    """For a batch of the longest sequences."""
-    arch, layout, memory = model.arch, model.layout, config.memory
-    sizes, mesh, chip = Footprint(model, layout), layout.mesh.shape, CHIPS.get(hardware.chip)
+    """The time of an update on a batch of the longest sequences."""
+    layout = model.layout
+    memory = config.memory
+    flops = _micro_batch_flops(model, packing, memory.remat)
+    if hardware.chip not in CHIPS:
+        return flops / _CPU_FLOPS * packing.capacity * hardware.devices
+
+    footprint = Footprint(model, layout)
+    seconds = flops / (CHIPS[hardware.chip].tflops * 1e12 * _EFFICIENCY)
+    # Each collective comes three times: in the forward pass, in its repeat, and in the backward pass.
+    seconds += 3 * model.arch.layers * _layer_collective_seconds(model, footprint, packing, hardware)
+    if layout.mesh.shape["replica"] > 1:
+        link = _BETWEEN_SLICES if layout.platform == "tpu" else _BETWEEN_NODES
+        seconds += 2 * footprint.trained * footprint.itemsize / link
+    offloaded = 0.0
+    if memory.remat == "offload":
+        offloaded += footprint.layer_inputs(packing.row_length // layout.context)
+    if memory.offload_frozen:
+        offloaded += footprint.frozen * footprint.itemsize
+    seconds += 2 * offloaded / _HOST_LINK
+    optimizer_seconds = 16 * footprint.trained / _HOST_LINK if memory.offload_optimizer else 0
+    return seconds * packing.capacity + optimizer_seconds
+
+
+def _micro_batch_flops(model: Transformer, packing: PackingSpec, remat: str) -> float:
+    """One device's arithmetic for a micro-batch, with what rematerialisation repeats."""
+    arch = model.arch
+    tokens = packing.row_length // model.layout.context
+    keys = model.family.keys_scored(packing.row_length, packing.longest_sequence)
+    attention = layer_flops(model, 0, tokens * keys)
+    even_experts = 6.0 * tokens * arch.layers * arch.top_k * 3 * arch.width * arch.mlp_width
+    imbalance = _expert_imbalance(model)
+    experts = (1 + imbalance) * even_experts
+    projections = layer_flops(model, tokens, 0) + imbalance * even_experts
+    repeated = {"none": experts, "attention": projections}.get(remat, projections + attention) / 3
+    return (projections + attention + repeated + head_flops(model, tokens)) / model.layout.shards("heads")
+
+
+def _layer_collective_seconds(
+    model: Transformer, footprint: Footprint, packing: PackingSpec, hardware: Hardware
+) -> float:
+    """The time of one layer's collectives in one pass."""
+    arch = model.arch
+    layout = model.layout
+    tensor = footprint.tensor_shards
+    expert = layout.mesh.shape["expert"]
     tokens = packing.row_length // layout.context
+    devices_per_row = tensor * layout.context
+    devices_per_replica = hardware.devices // layout.mesh.shape["replica"]
 
-    # Splash skips only the blocks above the diagonal; the other kernels skip those between sequences too.
-    seen = (packing.row_length if layout.platform == "tpu" else packing.longest_sequence) / 2
-    if arch.deepseek:
-        seen = model.family.keys_seen(np.arange(packing.longest_sequence)) / packing.longest_sequence
-    projections, attention = layer_flops(model, tokens, 0), layer_flops(model, 0, tokens * seen)
-    experts = 6.0 * tokens * arch.layers * arch.top_k * 3 * arch.width * arch.mlp_width
-    # All wait for the device with the busiest experts. An expert's load is taken to vary by as much as its mean.
-    uneven = math.sqrt(2 * math.log(mesh["expert"]) * mesh["expert"] / (arch.experts or 1))
-    projections, experts = projections + uneven * experts, (1 + uneven) * experts
-    redone = {"none": experts, "attention": projections}.get(memory.remat, projections + attention) / 3
-    flops = (projections + attention + redone + head_flops(model, tokens)) / sizes.tensor
-    seconds = flops / (chip.tflops * 1e12 * _EFFICIENCY if chip else _CPU_FLOPS)
-    if not chip:
-        return seconds * packing.capacity * hardware.devices
-
-    def crossing(size: float, devices: int, span: int) -> float:
-        """A collective among `devices`, which lie among `span` neighbours."""
-        link = chip.link_gbps * 1e9
+    def collective(values: float, devices: int, span: int) -> float:
+        """Seconds to move `values` among `devices`, which lie among `span` neighbours."""
+        link = CHIPS[hardware.chip].link_gbps * 1e9
         if layout.platform == "gpu" and span > GPUS_PER_NODE:
             link = min(link, _BETWEEN_NODES)
-        return size * sizes.bytes * (1 - 1 / devices) / link
+        return values * footprint.itemsize * (1 - 1 / devices) / link
 
-    # Each comes three times: in the forward pass, in its repeat, and in the backward pass.
-    row, storing = sizes.tensor * layout.context, hardware.devices // mesh["replica"]
-    layer = (
-        crossing(sizes.dense, layout.shards("embed"), storing)
-        + crossing(sizes.experts, layout.shards("expert_embed"), storing)
-        + crossing(4 * tokens * arch.width, sizes.tensor, sizes.tensor)
-        + crossing(2 * packing.row_length * arch.kv_heads * arch.head_dim / sizes.tensor, layout.context, row)
-        + crossing(2 * (1 + uneven) * tokens * arch.top_k * arch.width, mesh["expert"], row * mesh["expert"])
+    keys_and_values = 2 * packing.row_length * arch.kv_heads * arch.head_dim / tensor
+    routed = 2 * (1 + _expert_imbalance(model)) * tokens * arch.top_k * arch.width
+    return (
+        collective(footprint.dense_per_layer, layout.shards("embed"), devices_per_replica)
+        + collective(footprint.experts_per_layer, layout.shards("expert_embed"), devices_per_replica)
+        + collective(4 * tokens * arch.width, tensor, tensor)
+        + collective(keys_and_values, layout.context, devices_per_row)
+        + collective(routed, expert, devices_per_row * expert)
     )
-    seconds += 3 * arch.layers * layer
-    if mesh["replica"] > 1:
-        seconds += 2 * sizes.trained * sizes.bytes / (_BETWEEN_SLICES if layout.platform == "tpu" else _BETWEEN_NODES)
-    offloaded = (memory.remat == "offload") * sizes.layer_inputs(tokens)
-    seconds += 2 * (offloaded + memory.offload_frozen * sizes.frozen * sizes.bytes) / _HOST_LINK
-    return seconds * packing.capacity + memory.offload_optimizer * 16 * sizes.trained / _HOST_LINK
+
+
+def _expert_imbalance(model: Transformer) -> float:
+    """The share by which the busiest device's experts exceed the mean load. All devices wait for that one.
+
+    An expert's load is taken to vary by as much as its mean.
+    """
+    shards = model.layout.mesh.shape["expert"]
+    return math.sqrt(2 * math.log(shards) * shards / (model.arch.experts or 1))

@@ -4,11 +4,11 @@ import importlib.util
 import math
 import os
 import re
-from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import topologies
+from jax.stages import Traced
 
 from jaxrl.config import Config
 from jaxrl.errors import UserError
@@ -20,7 +20,7 @@ from jaxrl.learner.step import jit_train_step
 from jaxrl.models.transformer import Transformer
 
 
-def tpu_devices(topology: str, slices: int = 1) -> list[Any]:
+def tpu_devices(topology: str, slices: int = 1) -> list[jax.Device]:
     """Devices of a topology such as `v6e:4x4`, for the TPU compiler. Needs the `tpu` extra but no TPU."""
     if not importlib.util.find_spec("libtpu"):
         raise UserError("Compiling for TPU needs the `tpu` extra.")
@@ -31,9 +31,10 @@ def tpu_devices(topology: str, slices: int = 1) -> list[Any]:
     return topologies.get_topology_desc(topology, "tpu", num_slices=slices, **paired).devices
 
 
-def trace_train_step(model: Transformer, config: Config, spec: PackingSpec, capacity: int | None = None) -> Any:
-    """`.lower().compile()` on the result gives the program. A `capacity` of 1 gives one that does not accumulate."""
-    layout, empty = model.layout, pack([], [], spec)
+def trace_train_step(model: Transformer, config: Config, spec: PackingSpec, capacity: int | None = None) -> Traced:
+    """Traces the train step, ready to lower and compile. With a `capacity` of 1, it does not accumulate."""
+    layout = model.layout
+    empty = pack([], [], spec)
 
     def per_token(x: np.ndarray) -> jax.ShapeDtypeStruct:
         shape = (capacity or spec.capacity, *x.shape[1:])
@@ -44,7 +45,8 @@ def trace_train_step(model: Transformer, config: Config, spec: PackingSpec, capa
     micro = micro._replace(**dict.fromkeys(settings.prepared_fields, micro.sampler_logprobs))
     empty = empty._replace(rejected=empty.lengths if settings.counts_rejections_first else None)
     rest = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding()), empty[1:])
-    state, frozen = describe_state(model, config), describe_frozen(model, config)
+    state = describe_state(model, config)
+    frozen = describe_frozen(model, config)
     step = jit_train_step(model, AuxiliaryModels.of(model, config), settings)
     return step.trace(state, frozen, Batch(micro, *rest), describe_auxiliary(model, config))
 

@@ -13,7 +13,7 @@ from etils import epath
 
 from jaxrl.errors import UserError
 from jaxrl.files import write_atomically
-from jaxrl.models.source import SMALL_FILES
+from jaxrl.models.checkpoints.files import SMALL_FILES
 from jaxrl.runs.checkpoints import absolute
 from jaxrl.runs.lease import Lease
 from jaxrl.runs.records import Description, StoredDescription

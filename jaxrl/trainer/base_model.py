@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from jaxrl.config import Config
 from jaxrl.errors import UserError
-from jaxrl.models.source import Source
+from jaxrl.models.checkpoints.reader import HFCheckpoint
 from jaxrl.models.transformer import Transformer
 from jaxrl.planning.shapes import build_model
 
@@ -22,27 +22,27 @@ class BaseModel:
     config: Config
 
     @cached_property
-    def source(self) -> Source:
-        return Source(self.config.model.path)
+    def pretrained(self) -> HFCheckpoint:
+        return HFCheckpoint(self.config.model.path)
 
     @cached_property
     def model(self) -> Transformer:
-        return build_model(self.config, self.source.arch)
+        return build_model(self.config, self.pretrained.arch)
 
     @cached_property
     def tokenizer(self) -> "PreTrainedTokenizerBase":
-        return self.source.tokenizer()
+        return self.pretrained.tokenizer()
 
     @cached_property
     def stop_tokens(self) -> tuple[int, ...]:
         """The ids that end a response: the model's own, and `rollout.stop_tokens`."""
-        ids = self.source.end_tokens() | {self.tokenizer.eos_token_id}
+        ids = self.pretrained.end_tokens() | {self.tokenizer.eos_token_id}
         ids |= {self._token_id(str(token)) for token in self.config.rollout.stop_tokens}
         return tuple(sorted(ids - {None}))
 
     def check(self) -> None:
         """Refuses a checkpoint that lacks weights or a tokenizer, and stop tokens that the model does not have."""
-        self.source.check(self.model.weights)
+        self.pretrained.check(self.model.weights)
         _ = self.stop_tokens
 
     def _token_id(self, token: str) -> int:

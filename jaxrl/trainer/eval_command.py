@@ -52,7 +52,7 @@ def _evaluate_on_host_0(
     limits = shapes.sampling_limits(config, base.model.arch, max(each.problems.longest_prompt for each in held_out))
     chat = make_chat(config, base.tokenizer)
     if checkpoint:
-        description = resume.describe_run(config, base.source.fingerprint(), "")
+        description = resume.describe_run(config, base.pretrained.fingerprint(), "")
         resume.check_weights(checkpoints.read_record(checkpoint), description, checkpoint)
     responses_file = checkpoints.absolute(out) if out else folder.path / f"eval_step_{step:06d}.jsonl"
     responses_file.parent.mkdir(parents=True, exist_ok=True)

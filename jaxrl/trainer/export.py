@@ -19,9 +19,11 @@ from jaxrl.config import MeshConfig
 from jaxrl.errors import UserError
 from jaxrl.hosts.process import configure_process
 from jaxrl.models import weights
-from jaxrl.models.architecture import read_architecture
-from jaxrl.models.layers import Lora, Weight
-from jaxrl.models.source import INDEX_FILE, Source, stored_tensors
+from jaxrl.models.checkpoints.files import INDEX_FILE
+from jaxrl.models.checkpoints.names import stored_tensors
+from jaxrl.models.checkpoints.reader import HFCheckpoint
+from jaxrl.models.families import family_named, read_architecture
+from jaxrl.models.parts.weight import Lora, Weight
 from jaxrl.models.transformer import Transformer
 from jaxrl.parallel.mesh import build_mesh
 from jaxrl.parallel.sharding import Layout
@@ -60,10 +62,9 @@ def export(run_dir: str, out: str, step: int | None = None, dtype: str = "float3
 
 
 def _exported_config(hf_config: dict[str, object], dtype: str) -> dict[str, object]:
-    """Adapts the base model's `config.json` to an export, which has no quantised weights and no multi-token block."""
+    """Adapts the base model's `config.json` to an export, which has no quantised weights."""
     config = {key: value for key, value in hf_config.items() if key not in ("quantization_config", "expert_dtype")}
-    if config["model_type"] == "deepseek_v4":
-        config["num_nextn_predict_layers"] = 0
+    config |= family_named(config["model_type"]).export_config
     if not config.get("architectures"):  # SGLang picks its model by this
         config["architectures"] = [str(config["model_type"]).title().replace("_", "") + "ForCausalLM"]
     return config | {"dtype": dtype, "torch_dtype": dtype}
@@ -82,7 +83,8 @@ def _tensors(
     lora = Lora(settings["model.lora_rank"], settings["model.lora_alpha"])
     mesh = build_mesh(MeshConfig(), arch.dimensions(), jax.devices("cpu")[:1])
     model = Transformer(arch, Layout(mesh), lora)
-    base = None if all(map(model.is_trained, model.weights)) else Source(settings["model.path"])
+    keeps_float32 = model.family.exports_precise_weights_in_float32
+    base = None if all(map(model.is_trained, model.weights)) else HFCheckpoint(settings["model.path"])
     if base and base.fingerprint() != record["model_fingerprint"]:
         raise UserError(f"The run was trained on other weights than those now at {settings['model.path']}.")
 
@@ -111,8 +113,7 @@ def _tensors(
             if factors:
                 lora_b, lora_a = factors
                 value += lora.scale * lora_b[index] @ lora_a[index]
-            # DeepSeek's own files keep the sinks, biases and stream gates in float32.
-            keeps_type = weight.integer or (arch.deepseek and weight.precise)
+            keeps_type = weight.integer or (weight.precise and keeps_float32)
             yield stored, np.array(value, value.dtype if keeps_type else dtype, order="C")
 
 

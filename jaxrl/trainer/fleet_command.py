@@ -12,7 +12,8 @@ from etils import epath
 
 from jaxrl.config import Config
 from jaxrl.files import write_atomically
-from jaxrl.models.source import Source, architecture_of, small_files
+from jaxrl.models.checkpoints.files import small_files
+from jaxrl.models.checkpoints.reader import HFCheckpoint, architecture_of
 from jaxrl.rollout.limits import limits
 from jaxrl.samplers.fleet.launch import Launch
 from jaxrl.samplers.fleet.local import LocalServers
@@ -25,7 +26,7 @@ def run_fleet(config: Config, host: str, port: int, advertise: str | None, list_
     """Starts servers and prints their URLs. Runs until it is stopped, or until every server has been given up."""
     launch = Launch.plan(config, beside_trainer=False)
     architecture_of(config.model.path)  # It refuses a model that the trainer could not load.
-    model = small_files(config.model.path) if config.sglang.dummy_load else Source(config.model.path).folder
+    model = small_files(config.model.path) if config.sglang.dummy_load else HFCheckpoint(config.model.path).folder
     longest = limits(config, config.data.max_prompt_tokens, evaluating=True).sequence
     name = advertise or (socket.getfqdn() if host == "0.0.0.0" else host)
     if not host.startswith("127.") and not os.environ.get(ADMIN_KEY_VARIABLE):

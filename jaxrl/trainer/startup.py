@@ -92,7 +92,7 @@ def _build_trainer(
     chat = make_chat(config, tokenizer)
     packing = shapes.packing_spec(config, model, problems.longest_prompt)
 
-    description = describe_run(config, base.source.fingerprint(), problems.fingerprint)
+    description = describe_run(config, base.pretrained.fingerprint(), problems.fingerprint)
     run = cleanup.enter_context(Run(folder, config, Progress(), WORDING))
     start = _starting_checkpoint(run, description, config.steps, config.model.init_from)
     announce_model(config.model, model)
@@ -102,7 +102,7 @@ def _build_trainer(
 
     engine = start_sampler(start_engine, EngineNeeds(base, hosts.worker, limits.sequence, training=True), loop, cleanup)
     warn_if_too_large(config, model, packing, engine.embedded)
-    run.describe(description, base.source.folder)
+    run.describe(description, base.pretrained.folder)
     log.info("Loading the weights. The first evaluation and the first step also compile, which can take minutes.")
     loop.run(hosts.worker.call(Worker.load_for_training, engine.embedded, packing.capacity, start, run.step > 0))
     is_logged = run.roll_back()

@@ -20,7 +20,7 @@ from jaxrl.learner.optimizer import TrainState
 from jaxrl.learner.packing import Batch
 from jaxrl.learner.state import describe_auxiliary, describe_frozen, describe_state
 from jaxrl.models import weights
-from jaxrl.models.source import Source
+from jaxrl.models.checkpoints.reader import HFCheckpoint
 from jaxrl.models.transformer import Params
 from jaxrl.runs import checkpoints
 from jaxrl.samplers.embedded.engine import Engine
@@ -44,7 +44,7 @@ class Worker:
 
     def __init__(self, config: Config, base: BaseModel, cleanup: ExitStack) -> None:
         self.config = config
-        self.source = base.source
+        self.pretrained = base.pretrained
         self.model = base.model
         self._cleanup = cleanup
         self._run_dir = checkpoints.absolute(config.run_dir)
@@ -158,17 +158,17 @@ class Worker:
         return checkpoints.read_params(checkpoint, described) if checkpoint else self._read_base(described)
 
     def _read_base(self, described: Params) -> Params:
-        return weights.load(self.model, self.source, described, self.config.seed)
+        return weights.load(self.model, self.pretrained, described, self.config.seed)
 
     def _read_auxiliary(self, role: str, described: Params) -> Params:
         """Reads weights of the `critic`, the `reference` or the `teacher`."""
         model = getattr(AuxiliaryModels.of(self.model, self.config), role)
-        return weights.load(model, Source(weight_paths(self.config)[role]), described, self.config.seed)
+        return weights.load(model, HFCheckpoint(weight_paths(self.config)[role]), described, self.config.seed)
 
     @cached_property
     def _tokenizer(self) -> "PreTrainedTokenizerBase":
         """Not the base model's, which episodes use on another thread."""
-        return self.source.tokenizer()
+        return self.pretrained.tokenizer()
 
     def _text_of(self, tokens: np.ndarray) -> str:
         return text_of(self._tokenizer, tokens)

@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxrl.models.layers import Weight
-from jaxrl.models.source import stored_tensors
+from jaxrl.models.checkpoints.names import stored_tensors
+from jaxrl.models.parts.weight import Weight
 from jaxrl_sglang.store import Array
 
 _SERVER_AXES = ("experts", "heads", "mlp", "vocab")

@@ -42,7 +42,7 @@ class Publisher:
         self._writing: Future[Manifest] | None = None
         self._versions_written = 0
         self._last_version = ""
-        self._last_blocks: _Blocks = {}  # keeps_type only if the next version is a delta
+        self._last_blocks: _Blocks = {}  # kept only if the next version is a delta
 
     def publish(self, params: Params, version: str) -> Future[Manifest]:
         """`copy`, then `write`."""

@@ -19,7 +19,7 @@ def test_bfloat16_products_and_their_gradients_are_the_exact_ones_rounded(shape)
 
     def both(x, weight, d_out):
         out, backward = jax.vjp(lambda *operands: project(*operands, layout), x, weight)
-        return out, project(x, weight, dataclasses.replace(layout, decoding=True)), *backward(d_out)
+        return out, project(x, weight, dataclasses.replace(layout, for_sampling=True)), *backward(d_out)
 
     found = jax.jit(both)(*(jnp.asarray(array, jnp.bfloat16) for array in (x, weight, d_out)))
     for ours, exact in zip(found, (x @ weight.T, x @ weight.T, d_out @ weight, d_out.T @ x), strict=True):

@@ -26,8 +26,8 @@ from jaxrl.data.types import Problem
 from jaxrl.errors import UserError
 from jaxrl.learner.batches import make_batches
 from jaxrl.learner.objectives import BUILT_IN, check_objective
-from jaxrl.models.architecture import read_architecture
 from jaxrl.models.critic import Critic
+from jaxrl.models.families import read_architecture
 from jaxrl.planning import shapes
 from jaxrl.rewards.types import Score
 from jaxrl.rollout.types import Attempt, Group, Trajectory

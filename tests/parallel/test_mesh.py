@@ -6,7 +6,7 @@ import pytest
 
 from jaxrl.config import MeshConfig
 from jaxrl.errors import UserError
-from jaxrl.models.architecture import read_architecture
+from jaxrl.models.families import read_architecture
 from jaxrl.parallel.mesh import build_mesh
 from tests import tiny
 

@@ -1,7 +1,9 @@
 import json
 import math
+import pickle
 import subprocess
 import sys
+import threading
 
 import jax
 import pytest
@@ -11,7 +13,7 @@ from jaxrl.flags import load_config
 from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.state import describe_auxiliary, describe_frozen, describe_state
 from jaxrl.models import weights
-from jaxrl.models.source import architecture_of
+from jaxrl.models.checkpoints.reader import architecture_of
 from jaxrl.planning import compiler, estimate, shapes
 from jaxrl.planning.command import plan
 from jaxrl.planning.hardware import Hardware
@@ -120,7 +122,7 @@ def test_the_estimate_and_the_early_figure_agree_with_the_tpu_compiler(tmp_path)
     config, hardware = load_config("dapo:qwen3-8b", [path]), Hardware.named("v6e-16")
     arch = architecture_of(str(tmp_path))
     compiled = compiler.compiled_bytes(config, arch, hardware, 1024, "actor_update")
-    # As recorded in docs/planning.md. A bfloat16 copy of all the layers would add 0.81 GiB.
+    # As recorded in docs/performance.md. A bfloat16 copy of all the layers would add 0.81 GiB.
     assert compiled / GIB == pytest.approx(12.87, rel=0.05)
     estimated = Search(config, arch, hardware, 1024).as_given().estimate.programs["actor_update"]
     assert estimated == pytest.approx(compiled, rel=0.15)
@@ -133,6 +135,39 @@ def test_a_cpu_plan_measures_the_prompts_and_compiles_the_step(tiny_folder, task
     answer = json.loads(capsys.readouterr().out)
     # The longest question is "18+18" and 18 spaces, between "<s>" and "=".
     assert (answer["longest_prompt"], answer["source"], answer["flags"]) == (25, "compiler", [])
+
+
+def python_config(model_folder):
+    """A config that cannot be pickled."""
+    config = load_config("dapo", [f"--config.model.path={model_folder}", "--config.data.max_prompt_tokens=32"])
+    lock = threading.Lock()
+    rows = [{"question": "a private question", "answer": 1}]
+    config.data.train = rows
+    config.eval.sets = {"more": {"source": rows, "max_problems": 1}}
+    config.reward.name = lambda response, lock: 0.0
+    config.reward.args = {"lock": lock}
+    config.rollout.episode = lambda sampler, problem: None
+    config.rollout.max_sequences = 2
+    config.algorithm.objective = lambda tokens: -tokens.logprobs
+    return config
+
+
+def test_the_compiler_gets_the_shapes_of_a_config_but_not_its_functions_or_rows(tiny_folder):
+    config = python_config(tiny_folder)
+    message = pickle.dumps(compiler.portable_config(config))
+    assert b"a private question" not in message
+    assert callable(config.algorithm.objective) and config.eval.sets["more"]["source"] is config.data.train
+    model = tiny.model()
+    ours, theirs = (shapes.packing_spec(each, model, 10) for each in (config, pickle.loads(message)))
+    assert (theirs.row_length, theirs.capacity, theirs.sequences) == (ours.row_length, ours.capacity, 2)
+    plain = load_config("dapo:qwen3-8b")
+    assert compiler.portable_config(plain) == plain
+
+
+@pytest.mark.slow
+def test_a_config_with_lambdas_compiles(tiny_folder):
+    arch = architecture_of(str(tiny_folder))
+    assert compiler.compiled_bytes(python_config(tiny_folder), arch, Hardware.named("cpu"), 10, "actor_update") > 0
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from jax.experimental.pallas import triton
 
 from jaxrl.flags import load_config
-from jaxrl.models.architecture import read_architecture
+from jaxrl.models.families import read_architecture
 from jaxrl.models.transformer import Transformer
 from jaxrl.planning import shapes, tracing
 from jaxrl.planning.sampler_size import sampler_spec

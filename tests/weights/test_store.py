@@ -11,7 +11,7 @@ import tensorstore as ts
 
 from jaxrl.errors import UserError
 from jaxrl.models import weights
-from jaxrl.models.source import stored_tensors
+from jaxrl.models.checkpoints.names import stored_tensors
 from jaxrl.weights.manager import StoreManager
 from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang.store import Reader, Store, StoreError, new_version

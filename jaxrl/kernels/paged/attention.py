@@ -18,7 +18,7 @@ class PagedKernel(NamedTuple):
 
     describe: Callable[[CacheSize, int, int, Layout], dict[str, CacheArray]]
     write: Callable[[LayerCache, Array, Array, PagedBatch], LayerCache]
-    plan: Callable[[PagedBatch, LayerCache, Layout], tuple]  # works out what to read, once for all layers
+    plan: Callable[..., tuple]  # works out what to read, once for all layers
     attend: Callable[..., Array]
 
 

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Integer, UInt32
 
 from jaxrl.kernels.paged.types import CacheArray, CacheSize, LayerCache, PagedBatch
-from jaxrl.models.moe import route_type
+from jaxrl.models.parts.moe import route_type
 from jaxrl.models.transformer import Transformer, UnstackedParams
 from jaxrl.parallel.sharding import ArrayT, Layout
 from jaxrl.parallel.sharding import spec as partition

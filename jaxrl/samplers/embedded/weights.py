@@ -21,7 +21,7 @@ def sampling_layout(layout: Layout, arch: Architecture, shard_weights: bool) -> 
     With `shard_weights`, those two axes grow at the cost of the others, as far as the model can be divided.
     """
     if not shard_weights:
-        return dataclasses.replace(layout, decoding=True)
+        return dataclasses.replace(layout, for_sampling=True)
     sizes = dict(layout.mesh.shape)
     left = sizes["data"] * sizes["context"]
     more_experts = math.gcd(left, (arch.experts or 1) // sizes["expert"])
@@ -38,9 +38,9 @@ def sampling_layout(layout: Layout, arch: Architecture, shard_weights: bool) -> 
     }
     shape = tuple(sizes[axis] for axis in AXES)
     if isinstance(layout.mesh, AbstractMesh):
-        return dataclasses.replace(layout, mesh=AbstractMesh(shape, AXES), decoding=True)
+        return dataclasses.replace(layout, mesh=AbstractMesh(shape, AXES), for_sampling=True)
     mesh = Mesh(layout.mesh.devices.reshape(shape), AXES, axis_types=layout.mesh.axis_types)
-    return dataclasses.replace(layout, mesh=mesh, decoding=True)
+    return dataclasses.replace(layout, mesh=mesh, for_sampling=True)
 
 
 def sampling_model(model: Transformer, shard_weights: bool) -> Transformer:
@@ -58,9 +58,9 @@ def describe_weights(model: Transformer) -> UnstackedParams:
         sharding = layout.sharding(*gathered(weight.axes[skipped:]))
         return jax.ShapeDtypeStruct(weight.shape[skipped:], dtype, sharding=sharding)
 
-    ends = {name: describe(name) for name in model.weights if not name.startswith("layers.")}
+    embedding_and_head = {name: describe(name) for name in model.weights if not name.startswith("layers.")}
     layers = [{name: describe(name) for name in model.places_in_stacks(layer)} for layer in range(model.arch.layers)]
-    return UnstackedParams(ends, layers)
+    return UnstackedParams(embedding_and_head, layers)
 
 
 class WeightCopier:
@@ -70,19 +70,20 @@ class WeightCopier:
         self._trainer = trainer
         wanted = describe_weights(sampler)
         in_layers = {name: weight for layer in wanted.layers for name, weight in layer.items()}
-        self._wanted = wanted.ends | in_layers
-        self._copy_ends = jax.jit(self._cast, out_shardings=_shardings(wanted.ends))
+        self._wanted = wanted.embedding_and_head | in_layers
+        self._copy_embedding_and_head = jax.jit(self._cast, out_shardings=_shardings(wanted.embedding_and_head))
         self._copy_layer = jax.jit(self._cast_layer, out_shardings=_shardings(in_layers))
 
     def copy(self, params: Params) -> UnstackedParams:
         stacks = {name: value for name, value in params.items() if name.startswith("layers.")}
-        ends = self._copy_ends({name: value for name, value in params.items() if name not in stacks})
+        outside_layers = {name: value for name, value in params.items() if name not in stacks}
+        embedding_and_head = self._copy_embedding_and_head(outside_layers)
         layers = []
         for layer in range(self._trainer.arch.layers):
             places = self._trainer.places_in_stacks(layer)
             copied = self._copy_layer(stacks, {name: places.get(name, 0) for name in stacks})
             layers.append({name: copied[name] for name in places})
-        return UnstackedParams(ends, layers)
+        return UnstackedParams(embedding_and_head, layers)
 
     def _cast_layer(self, stacks: Params, places: dict[str, Int[Array, ""]]) -> Params:
         return self._cast({name: layer_of(stack, places[name]) for name, stack in stacks.items()})

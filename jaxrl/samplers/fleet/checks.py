@@ -7,7 +7,8 @@ from typing import Any
 
 from jaxrl.config import Config
 from jaxrl.errors import UserError
-from jaxrl.models.architecture import Architecture, read_architecture
+from jaxrl.models.architecture import Architecture
+from jaxrl.models.families import read_architecture
 from jaxrl.samplers.fleet.server import Unsuitable
 from jaxrl.weights.manager import StoreManager
 

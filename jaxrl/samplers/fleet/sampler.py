@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrl.config import SGLangConfig
 from jaxrl.errors import Stopped
-from jaxrl.models.moe import route_type
+from jaxrl.models.parts.moe import route_type
 from jaxrl.samplers.fleet.client import Fleet
 from jaxrl.samplers.fleet.member import Member
 from jaxrl.samplers.fleet.server import Reply, Request, ServerFault

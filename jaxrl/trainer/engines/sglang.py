@@ -56,12 +56,14 @@ async def _start(config: Config, launch: Launch | None, needs: EngineNeeds, clea
     if launch:
         logs = _server_logs(config.run_dir, training=needs.training)
         log.info("Starting %d SGLang server(s). Logs: %s", config.sglang.replicas, logs)
-        servers = LocalServers(launch, base.source.folder.resolve(), needs.longest_sequence, logs)
+        servers = LocalServers(launch, base.pretrained.folder.resolve(), needs.longest_sequence, logs)
         urls = cleanup.enter_context(servers).urls
     else:
         urls = Listing(config.rollout.urls, config.rollout.urls_file)
 
-    requirements = ServerRequirements(config, arch, tokenizer_digest(base.source.folder), needs.longest_sequence, store)
+    requirements = ServerRequirements(
+        config, arch, tokenizer_digest(base.pretrained.folder), needs.longest_sequence, store
+    )
     desired = DesiredState(store.url, requirements.check, config.rollout.partial, released=config.sglang.colocate)
     fleet = await cleanup.enter_async_context(Fleet(urls, desired, config.sglang, quiet=180 if launch else 10))
     await fleet.wait_for_servers(everyone=launch is not None or config.sglang.colocate)
