@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # On one GPU, in three parts of under 10 minutes each: the parity tests; training and decoding at full-size shapes,
 # against transformers and the card's limits; and the grouped matmul. It uses random weights and no network.
-# It needs JAX with CUDA, flax, optax, chex, psutil, transformers and pytest; the comparisons with transformers also
-# need torch, which for the speed may be in another Python.
+# It needs JAX with CUDA, flax, optax, chex, jaxtyping, beartype, psutil, transformers and pytest; the comparisons with
+# transformers also need torch, which for the speed may be in another Python.
 # usage: [PYTHON=python] [TORCH_PYTHON=python] gpu/check.sh [tests|speed [BENCHMARK_FLAG...]|experts]
 set -uo pipefail
 case ${1:-tests} in
@@ -18,7 +18,7 @@ status=0
 if [ "${1:-tests}" = tests ]; then
   parallel=()
   "$python" -c 'import xdist' 2>/dev/null && parallel=(-n 6)
-  XLA_PYTHON_CLIENT_PREALLOCATE=false timeout 270 "$python" -m pytest -q "${parallel[@]}" -m "not hub" \
+  XLA_PYTHON_CLIENT_PREALLOCATE=false timeout 270 "$python" -m pytest -q "${parallel[@]}" -m "not hub and not slow" \
     tests/kernels tests/models/families/test_standard.py tests/learner/test_step.py \
     tests/samplers/embedded tests/rollout/test_waiting.py || status=1
 fi

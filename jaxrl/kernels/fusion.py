@@ -12,7 +12,7 @@ Tree = TypeVar("Tree")
 
 
 def computed_once(arrays: Tree, layout: Layout) -> Tree:
-    """The same arrays, provided that the first holds no NaN.
+    """Has XLA compute `arrays` once, and store them. They come back unchanged, unless the first holds a NaN.
 
     Without this, XLA computes the rotary sines again for every head of every layer. On CPU it even fuses through a
     barrier, but not through a branch.

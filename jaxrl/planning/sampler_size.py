@@ -1,12 +1,14 @@
 """Chooses the embedded sampler's sizes, and counts the memory that they take on one device."""
 
 import dataclasses
+import logging
 import math
 
 import numpy as np
 
 from jaxrl.config import Config
 from jaxrl.errors import UserError
+from jaxrl.kernels.paged import tiled
 from jaxrl.kernels.paged.types import CacheSize
 from jaxrl.models.transformer import Transformer
 from jaxrl.parallel.sharding import round_up
@@ -15,6 +17,9 @@ from jaxrl.samplers.embedded.spec import SamplerSpec
 from jaxrl.samplers.embedded.weights import sampling_model
 from jaxrl.telemetry.chips import GIB
 
+log = logging.getLogger("jaxrl")
+
+ENOUGH_CACHE = 1 / 8  # of what the slots would take at the longest length
 # Beyond these, a wider pass is no faster for each token.
 _MOST_SLOTS = {"cpu": 64, "gpu": 256, "tpu": 256}
 _PREFILL_CHUNK = {"cpu": 128, "gpu": 2048, "tpu": 1024}
@@ -22,6 +27,7 @@ _PAGE_SIZE = {"cpu": 16, "gpu": 32, "tpu": 32}
 _MOST_TPU_COLUMNS = 256  # its kernel holds every slot's page table in scalar memory
 _MOST_FOR_STATES = 1 / 3  # of the cache
 _COPIES_OF_LOGITS = 3
+_COPIES_OF_SCORES = 2
 
 
 def sampler_spec(
@@ -46,17 +52,18 @@ def sampler_spec(
         page_size=round_up(page_size, model.family.page_multiple),
         prefill_chunk=_PREFILL_CHUNK[layout.platform],
         longest_sequence=longest_sequence,
+        vocab=model.arch.vocab,
         stop_tokens=stop_tokens,
         largest_top_k=max(rollout.top_k, config.eval.top_k or 0),
         record_routes=config.algorithm.routing_replay,
         shard_weights=rollout.shard_weights,
     )
     page_bytes, state_bytes = _page_and_state_bytes(model, spec)
-    spec = dataclasses.replace(spec, has_states=state_bytes > 0)
     parts, _ = sampler_memory(model, spec)
     budget = rollout.cache_gib * GIB or room - parts["sampler_weights"] - parts["activations"]
-    while not rollout.slots and spec.slots > 1 and spec.states * state_bytes > _MOST_FOR_STATES * max(budget, 0):
-        spec = dataclasses.replace(spec, slots=spec.slots // 2)
+    if state_bytes:
+        most_states = _MOST_FOR_STATES * max(budget, 0) / state_bytes
+        spec = _with_states(spec, episodes, most_states, slots_are_fixed=bool(rollout.slots))
     if rollout.cache_gib and budget < (least := least_cache_bytes(model, spec)):
         raise UserError(
             f"rollout.cache_gib ({rollout.cache_gib:g}) cannot hold one sequence of {longest_sequence} tokens. "
@@ -67,6 +74,18 @@ def sampler_spec(
     affordable = (budget - spec.states * state_bytes) / page_bytes if page_bytes else wanted
     pages = int(affordable if rollout.cache_gib else min(wanted, affordable))
     return dataclasses.replace(spec, pages=max(pages, _least_pages(spec)))
+
+
+def announce_sampler(spec: SamplerSpec) -> None:
+    """Logs the sampler's sizes, and warns if its cache will hold it back."""
+    tokens = spec.pages * spec.page_size
+    log.info("The sampler has %d slots and a cache of %s tokens on each data shard.", spec.slots, f"{tokens:,}")
+    if tokens < ENOUGH_CACHE * spec.slots * spec.longest_sequence:
+        log.warning(
+            "The sampler's cache holds only %d sequence(s) of the longest length, so long responses will take turns. "
+            "Raise rollout.cache_gib, or let `jaxrl plan` find room.",
+            tokens // spec.longest_sequence,
+        )
 
 
 def least_cache_bytes(model: Transformer, spec: SamplerSpec) -> float:
@@ -89,12 +108,23 @@ def sampler_memory(trainer: Transformer, spec: SamplerSpec) -> tuple[Parts, floa
 
     decoding = _COPIES_OF_LOGITS * 4 * spec.slots * arch.vocab + footprint.activations(spec.slots) / 2
     prefill = footprint.activations(spec.prefill_chunk) / 2
+    if keys := tiled.SHARED_KEYS_PER_TURN.get(model.layout.platform):  # TPU's kernel keeps its scores to itself
+        prefill += _COPIES_OF_SCORES * 4 * spec.prefill_chunk * keys * arch.heads / model.layout.shards("heads")
     # On its way between the two meshes, a matrix may be whole for a moment.
     copying = footprint.itemsize * max(
         math.prod(weight.shape[1:] if "layers" in weight.axes else weight.shape) for weight in narrow
     )
     parts = {"sampler_weights": weights, "kv_cache": cache, "activations": max(decoding, prefill, copying)}
     return parts, weights + cache + decoding
+
+
+def _with_states(spec: SamplerSpec, episodes: int, most_states: float, *, slots_are_fixed: bool) -> SamplerSpec:
+    """Makes room for a snapshot of each episode and prompt in use or, if that is too much, of each slot."""
+    spec = dataclasses.replace(spec, snapshots=spec.slots)
+    while not slots_are_fixed and spec.slots > 1 and spec.states > most_states:
+        spec = dataclasses.replace(spec, slots=spec.slots // 2, snapshots=spec.slots // 2)
+    snapshots = int(min(episodes + spec.slots, most_states - spec.most_running))
+    return dataclasses.replace(spec, snapshots=max(spec.slots, snapshots))
 
 
 def _least_pages(spec: SamplerSpec) -> int:

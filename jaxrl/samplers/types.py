@@ -10,6 +10,10 @@ class EpisodeFailed(Exception):
     """An episode gave no trajectory. Its group is dropped, and the run goes on."""
 
 
+class SamplerFailed(Exception):
+    """The sampler itself cannot go on. The run ends, and no episode is to blame."""
+
+
 @dataclass(frozen=True)
 class Sampling:
     """The settings of one request."""

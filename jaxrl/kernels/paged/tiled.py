@@ -19,7 +19,7 @@ from jaxrl.parallel.sharding import Layout, round_up
 
 _DECODING_TILE = 8  # queries; the usual size of a group
 _PREFILL_TILE = {"cpu": 32, "gpu": 256}
-_SHARED_KEYS_PER_TURN = {"cpu": 64, "gpu": 2048}
+SHARED_KEYS_PER_TURN = {"cpu": 64, "gpu": 2048}
 _OWN_KEYS_PER_TURN = 32
 _NO_PAGE = -1
 
@@ -80,7 +80,7 @@ def plan(batch: PagedBatch[Array], cache: LayerCache, layout: Layout) -> Plan:
         own = _list_own_pages(tables, shared, positions, page_size)
     positions = positions.reshape(-1, math.gcd(len(tables), tile))
     tables = jnp.where(jnp.arange(tables.shape[1]) < shared[:, None], tables, _NO_PAGE)
-    per_turn = max(1, _SHARED_KEYS_PER_TURN[layout.platform] // page_size)
+    per_turn = max(1, SHARED_KEYS_PER_TURN[layout.platform] // page_size)
     return Plan(positions, _list_shared_pages(tables.reshape(*positions.shape, -1), per_turn), own)
 
 

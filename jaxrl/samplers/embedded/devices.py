@@ -89,10 +89,10 @@ class Devices:
         return copy.trace(self._cache_shapes, self._describe({"pages": nothing, "states": nothing}))
 
     def trace_prefill(self) -> Traced:
-        return self._trace_pass(programs.prefill, inputs.prefill_batch([], self.spec, self.model.arch.vocab))
+        return self._trace_pass(programs.prefill, inputs.prefill_batch([], self.spec))
 
     def trace_decode(self, width: int) -> Traced:
-        idle = inputs.decode_batch([], width, self.spec, self.model.arch.vocab)
+        idle = inputs.decode_batch([], width, self.spec)
         return self._trace_pass(programs.decode, idle, inputs.slot_settings([], width, pause_at=0))
 
     def _trace_pass(self, program: Callable[..., object], *one_shard: object) -> Traced:

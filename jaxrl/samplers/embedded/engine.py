@@ -14,7 +14,7 @@ import numpy as np
 from jaxrl.models.transformer import Params, Transformer
 from jaxrl.samplers.embedded import inputs
 from jaxrl.samplers.embedded.devices import Devices
-from jaxrl.samplers.embedded.request import Request
+from jaxrl.samplers.embedded.request import Generation, Request
 from jaxrl.samplers.embedded.scheduler import Scheduler, ShardStatus
 from jaxrl.samplers.embedded.spec import SamplerSpec
 from jaxrl.samplers.types import Sequence
@@ -25,6 +25,7 @@ class Submission:
     """What is new for one shard."""
 
     requests: list[Request] = field(default_factory=list)
+    moved: list[Generation] = field(default_factory=list)  # from shards that are short of pages
     cancelled: set[int] = field(default_factory=set)  # by number
 
 
@@ -46,7 +47,6 @@ class Engine:
         self.devices = Devices(model, spec)
         self._policy = policy
         self._text_of = text_of
-        self._vocab = model.arch.vocab
         self._schedulers: dict[int, Scheduler] = {}
 
     def restart(self, with_new_weights: bool) -> list[int]:
@@ -62,14 +62,19 @@ class Engine:
 
     def submit(self, submissions: dict[int, Submission]) -> dict[int, Report]:
         for shard, submission in submissions.items():
-            self._schedulers[shard].add(submission.requests)
+            self._schedulers[shard].add([*submission.moved, *map(Generation, submission.requests)])
             self._schedulers[shard].cancel(submission.cancelled)
         return self._admit_and_report({})
+
+    def give_up(self, numbers: dict[int, list[int]]) -> dict[int, Generation]:
+        """Takes waiting requests, given by shard, out of their queues. Returns them by number."""
+        given_up = (each for shard, own in numbers.items() for each in self._schedulers[shard].give_up(own))
+        return {generation.request.number: generation for generation in given_up}
 
     def prefill(self) -> dict[int, Report]:
         """Prefills one chunk on every shard."""
         chunks = {shard: scheduler.next_chunk() for shard, scheduler in self._schedulers.items()}
-        batches = {shard: inputs.prefill_batch(chunk, self.spec, self._vocab) for shard, chunk in chunks.items()}
+        batches = {shard: inputs.prefill_batch(chunk, self.spec) for shard, chunk in chunks.items()}
         for shard, routes in self.devices.prefill(batches).items():
             start = 0
             for running, tokens in chunks[shard]:
@@ -84,7 +89,7 @@ class Engine:
         batches = {}
         for shard, sequences in chosen.items():
             pause_at = self._schedulers[shard].pause_at(len(sequences), width)
-            batch = inputs.decode_batch(sequences, width, self.spec, self._vocab)
+            batch = inputs.decode_batch(sequences, width, self.spec)
             batches[shard] = (batch, inputs.slot_settings(sequences, width, pause_at))
 
         finished: dict[int, dict[int, Sequence]] = {shard: {} for shard in chosen}

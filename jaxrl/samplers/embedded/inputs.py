@@ -9,12 +9,12 @@ from jaxrl.samplers.embedded.scheduler import Running
 from jaxrl.samplers.embedded.spec import SamplerSpec
 
 
-def prefill_batch(chunk: list[tuple[Running, int]], spec: SamplerSpec, vocab: int) -> PagedBatch:
-    return _batch(chunk, spec.prefill_chunk, spec.slots, spec, vocab, decoding=False)
+def prefill_batch(chunk: list[tuple[Running, int]], spec: SamplerSpec) -> PagedBatch:
+    return _batch(chunk, spec.prefill_chunk, spec.slots, spec, decoding=False)
 
 
-def decode_batch(chosen: list[Running], width: int, spec: SamplerSpec, vocab: int) -> PagedBatch:
-    return _batch([(running, 1) for running in chosen], width, width, spec, vocab, decoding=True)
+def decode_batch(chosen: list[Running], width: int, spec: SamplerSpec) -> PagedBatch:
+    return _batch([(running, 1) for running in chosen], width, width, spec, decoding=True)
 
 
 def slot_settings(chosen: list[Running], width: int, pause_at: int) -> SlotSettings:
@@ -45,10 +45,10 @@ def copies(pending: list[Copy], spec: SamplerSpec) -> Copies:
 
 
 def _batch(
-    spans: list[tuple[Running, int]], tokens: int, slots: int, spec: SamplerSpec, vocab: int, *, decoding: bool
+    spans: list[tuple[Running, int]], tokens: int, slots: int, spec: SamplerSpec, *, decoding: bool
 ) -> PagedBatch:
     """Lays out the next few tokens of each sequence, and pads the rest."""
-    ids = np.arange(tokens, dtype=np.int32) % vocab  # padding's tokens differ, so as not to crowd one expert
+    ids = np.arange(tokens, dtype=np.int32) % spec.vocab  # padding's tokens differ, so as not to crowd one expert
     positions = np.zeros(tokens, np.int32)
     slot_of = np.arange(tokens, dtype=np.int32) if decoding else np.zeros(tokens, np.int32)
     page_tables = np.zeros((slots, spec.columns), np.int32)

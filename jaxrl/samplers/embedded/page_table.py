@@ -8,8 +8,8 @@ A model may also keep a state of fixed size for each sequence, such as a sliding
 A state cannot be wound back, so such a model can continue only where a sequence let go and left a snapshot.
 """
 
+from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,9 +26,11 @@ class CachedPage:
     number: int
     tokens: np.ndarray
     parent: "CachedPage | None"
-    children: dict[bytes, "CachedPage"] = field(default_factory=dict)
+    children: dict[bytes, "CachedPage"] = field(default_factory=dict)  # by their tokens
+    sorted_keys: list[bytes] = field(default_factory=list)  # of the children
     references: int = 0
     snapshot: int | None = None  # the state after its last token
+    continued: int = 0  # sequences that have started from this page
 
 
 @dataclass(eq=False)
@@ -39,6 +41,7 @@ class Allocation:
     own: list[int]
     state: int | None
     length: int  # of the tokens that have been computed
+    started_from: CachedPage
 
     @property
     def pages(self) -> list[int]:
@@ -115,6 +118,7 @@ class PageTable:
             self._reference(page)
         last = match.partial or (match.whole[-1] if match.whole else self._root)
         snapshot = last.snapshot
+        last.continued += 1
         self._mark_used(last)
         # Taking these may evict the page or the snapshot to be copied. Its contents stay until the copy is made.
         own = [self._take_page() for _ in range(new_pages)]
@@ -123,7 +127,7 @@ class PageTable:
             self.page_copies.append(Copy(match.partial.number, own[0]))
         if snapshot is not None and state is not None:
             self.state_copies.append(Copy(snapshot, state))
-        return Allocation(match.whole, own, state, match.length)
+        return Allocation(match.whole, own, state, match.length, last)
 
     def grow(self, allocation: Allocation, tokens: int) -> bool:
         """Makes room for `tokens` in all, if there is enough."""
@@ -133,8 +137,8 @@ class PageTable:
         allocation.own += [self._take_page() for _ in range(missing)]
         return True
 
-    def release(self, allocation: Allocation, tokens: Tokens) -> None:
-        """Ends an allocation. What it has computed of `tokens` stays cached."""
+    def release(self, allocation: Allocation, tokens: Tokens, *, keep_state: bool = True) -> None:
+        """Ends an allocation. What it has computed of `tokens` stays cached, and its state as a snapshot."""
         path = list(allocation.cached)
         computed = tokens[: allocation.length]
         for number in allocation.own:
@@ -143,10 +147,11 @@ class PageTable:
                 path.append(self._insert(path[-1] if path else self._root, content, number))
             else:
                 self._free_pages.append(number)
+        if not keep_state:  # Its next turn will start from the same place, and count as the same sequence.
+            allocation.started_from.continued -= 1
         if allocation.state is not None:
-            if path and path[-1].snapshot is None:
-                path[-1].snapshot = allocation.state
-                self._with_snapshots[path[-1]] = None
+            if keep_state and path and path[-1].snapshot is None:
+                self._leave_snapshot(path[-1], allocation.state, allocation.started_from)
             else:
                 self._free_states.append(allocation.state)
         for page in reversed(path):
@@ -154,11 +159,25 @@ class PageTable:
             if page.references == 0:
                 self._unreferenced[page] = None
 
+    def _leave_snapshot(self, page: CachedPage, state: int, started_from: CachedPage) -> None:
+        """The sequence's earlier snapshot becomes the first to go, unless others have started from it too.
+
+        By age alone, used-up snapshots would push out those of the episodes that are away at their tools.
+        """
+        page.snapshot = state
+        self._with_snapshots[page] = None
+        if started_from.continued == 1 and started_from in self._with_snapshots:
+            self._with_snapshots.move_to_end(started_from, last=False)
+
     def _insert(self, parent: CachedPage, content: Tokens, number: int) -> CachedPage:
         """Adds a page to the tree and references it. If the tree has those tokens already, the page is freed."""
-        page = parent.children.setdefault(content.tobytes(), CachedPage(number, content.copy(), parent))
-        if page.number != number:
+        key = content.tobytes()
+        if key in parent.children:
             self._free_pages.append(number)
+        else:
+            parent.children[key] = CachedPage(number, content.copy(), parent)
+            insort(parent.sorted_keys, key)
+        page = parent.children[key]
         self._reference(page)
         return page
 
@@ -171,21 +190,13 @@ class PageTable:
             path.append(child)
         for depth in reversed(range(len(path))):
             start = depth * self.page_size
-            found = max(self._ends_below(path[depth], tokens[start:]), key=lambda end: end[1], default=None)
-            if found:
-                return _Match(path[1 : depth + 1], found[0], start + found[1])
+            find_child = _child_with_snapshot if self._has_states else _most_similar_child
+            partial, reused = find_child(path[depth], tokens[start : start + self.page_size])
+            if reused:
+                return _Match(path[1 : depth + 1], partial, start + reused)
             if not self._has_states or path[depth].snapshot is not None:
                 return _Match(path[1 : depth + 1], None, start)
         return _Match([], None, 0)
-
-    def _ends_below(self, parent: CachedPage, rest: Tokens) -> Iterator[tuple[CachedPage, int]]:
-        """The children inside which a sequence that goes on with `rest` can start, each with the tokens it reuses."""
-        for child in parent.children.values():
-            if self._has_states and child.snapshot is None:
-                continue
-            common = common_length(child.tokens, rest)
-            if common and (not self._has_states or common == len(child.tokens)):
-                yield child, common
 
     def _reference(self, page: CachedPage) -> None:
         page.references += 1
@@ -201,7 +212,9 @@ class PageTable:
             return self._free_pages.pop()
         page, _ = self._unreferenced.popitem(last=False)
         assert page.parent
-        del page.parent.children[page.tokens.tobytes()]
+        key = page.tokens.tobytes()
+        del page.parent.children[key]
+        del page.parent.sorted_keys[bisect_left(page.parent.sorted_keys, key)]
         self._drop_snapshot(page)
         return page.number
 
@@ -215,3 +228,20 @@ class PageTable:
             self._free_states.append(page.snapshot)
             page.snapshot = None
             del self._with_snapshots[page]
+
+
+def _most_similar_child(parent: CachedPage, tokens: Tokens) -> tuple[CachedPage | None, int]:
+    """The child that begins with the most of `tokens`, and with how many. In sorted order, it is next to them."""
+    place = bisect_left(parent.sorted_keys, tokens.tobytes())
+    neighbours = [parent.children[key] for key in parent.sorted_keys[max(0, place - 1) : place + 1]]
+    found = [(child, common_length(child.tokens, tokens)) for child in neighbours]
+    return max(found, key=lambda each: each[1], default=(None, 0))
+
+
+def _child_with_snapshot(parent: CachedPage, tokens: Tokens) -> tuple[CachedPage | None, int]:
+    """The longest child that is a beginning of `tokens` and has a snapshot, and its length."""
+    for length in range(len(tokens), 0, -1):
+        child = parent.children.get(tokens[:length].tobytes())
+        if child and child.snapshot is not None:
+            return child, length
+    return None, 0

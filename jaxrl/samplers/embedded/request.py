@@ -28,6 +28,7 @@ class Generation:
         self.request = request
         self.length = len(request.prompt)
         self.finish_reason: str | None = None
+        self.preempted = False
         self.routes: np.ndarray | None = None  # [tokens, layers, top_k], as first computed
         # From the key alone, so that neither the slot nor the pages change what is drawn.
         digest = hashlib.blake2b(repr(tuple(map(int, request.key))).encode(), digest_size=8).digest()
@@ -52,6 +53,11 @@ class Generation:
     @property
     def remaining(self) -> int:
         return len(self._tokens) - self.length
+
+    @property
+    def ran_past_its_end(self) -> bool:
+        """Whether its last burst went on after a stop string."""
+        return self._stop_string is not None and self._stop_string.tokens < self.sampled
 
     def extend(
         self,
@@ -81,7 +87,6 @@ class Generation:
 
     def result(self) -> Sequence:
         assert self.finish_reason
-        # A burst may have run on past a stop string.
         count = self._stop_string.tokens if self._stop_string else self.sampled
         response = slice(len(self.request.prompt), len(self.request.prompt) + count)
         return Sequence(

@@ -2,11 +2,21 @@
 
 import heapq
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxrl.samplers.embedded.request import Request
+from jaxrl.samplers.embedded.scheduler import ShardStatus
+
+
+class Move(NamedTuple):
+    """A waiting request that goes to another shard."""
+
+    number: int
+    source: int
+    target: int
 
 
 class Router:
@@ -21,7 +31,7 @@ class Router:
         self._loads = [0] * shards
         self._queue: deque[Request] = deque()
         self._returning: list[Request] = []
-        self._shard_of_request: dict[int, int] = {}
+        self._placed: dict[int, tuple[int, Request]] = {}  # each request that a shard has, with that shard, by number
         self._shard_of_episode: dict[tuple[int, ...], int] = {}
 
     def add(self, requests: Iterable[Request]) -> None:
@@ -31,7 +41,7 @@ class Router:
 
     def finish(self, number: int) -> int:
         """Forgets a request that a shard has had, and returns that shard."""
-        shard = self._shard_of_request.pop(number)
+        shard, _ = self._placed.pop(number)
         self._loads[shard] -= 1
         return shard
 
@@ -39,7 +49,7 @@ class Router:
         """Forgets requests. Returns the shard and the number of each that a shard has."""
         self._queue = deque(request for request in self._queue if request.number not in numbers)
         self._returning = [request for request in self._returning if request.number not in numbers]
-        return [(self.finish(number), number) for number in numbers if number in self._shard_of_request]
+        return [(self.finish(number), number) for number in numbers if number in self._placed]
 
     def assign(self, short_of_pages: Collection[int]) -> list[tuple[int, Request]]:
         """The requests to send now, each with its shard. Shards that are short of pages get no new episode."""
@@ -56,8 +66,28 @@ class Router:
             heapq.heappush(by_load, (self._loads[shard], shard))
         return assigned
 
+    def rebalance(self, statuses: Mapping[int, ShardStatus]) -> list[Move]:
+        """Moves requests that wait for pages to the shards with the most to spare.
+
+        A group's responses tend to be long together, so some shards run out while others fall idle. A waiting
+        request holds no pages, so no cache moves.
+        """
+        spare = {shard: status.spare_pages for shard, status in statuses.items() if status.spare_pages}
+        moves = []
+        for source, status in statuses.items():
+            for number, pages in status.blocked if spare else ():
+                target = max(spare, key=spare.__getitem__)
+                if pages > spare[target]:
+                    break
+                spare[target] -= pages
+                request = self._placed[number][1]
+                self.finish(number)
+                self._place(request, target)
+                moves.append(Move(number, source, target))
+        return moves
+
     def _place(self, request: Request, shard: int) -> tuple[int, Request]:
         self._loads[shard] += 1
-        self._shard_of_request[request.number] = shard
+        self._placed[request.number] = (shard, request)
         self._shard_of_episode[request.key[:-1]] = shard
         return shard, request

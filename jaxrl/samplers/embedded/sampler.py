@@ -8,9 +8,11 @@ depend on timing, and a run repeats bit for bit.
 import asyncio
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
 
 import numpy as np
+from jax.errors import JaxRuntimeError
 
 from jaxrl.errors import UserError
 from jaxrl.hosts.remote import Remote
@@ -19,7 +21,9 @@ from jaxrl.samplers.embedded.request import Request
 from jaxrl.samplers.embedded.router import Router
 from jaxrl.samplers.embedded.scheduler import ShardStatus
 from jaxrl.samplers.embedded.spec import SamplerSpec
-from jaxrl.samplers.types import Sampler, Sampling, Sequence
+from jaxrl.samplers.types import EpisodeFailed, Sampler, SamplerFailed, Sampling, Sequence
+
+Part = TypeVar("Part")
 
 _TURNS_TO_SETTLE = 32  # of the event loop: each nested task or `gather` of an episode takes one or two
 _DECODING_PER_HELD_UP = 8  # with more than this, a long prefill takes turns with decoding
@@ -35,6 +39,8 @@ class EmbeddedSampler(Sampler):
         self._arrivals: list[Request] = []
         self._cancelled: set[int] = set()
         self._serving: asyncio.Task[None] | None = None
+        self._is_open = False  # from the end of `publish` to the next, or to `release`
+        self._failure: Exception | None = None
         self._counts: Counter[str] = Counter()
         self._page_use = 0.0
 
@@ -47,18 +53,24 @@ class EmbeddedSampler(Sampler):
         self._router = Router(len(self._statuses), self._spec.most_running)
         self._counts.clear()
         self._page_use = 0.0
+        self._is_open = True
 
     async def release(self) -> None:
         await self._stop_serving()
         await self._engines.call(Engine.release)
 
     async def generate(self, prompt: np.ndarray, sampling: Sampling, key: tuple[int, ...]) -> Sequence:
-        assert self._version is not None, "no weights have been published"
+        if self._failure:
+            raise self._failure
+        if not self._is_open or self._version is None:
+            raise EpisodeFailed("it asked for a sample between two steps")
         if len(prompt) + sampling.max_new_tokens > self._spec.longest_sequence:
             raise UserError(
                 f"A request of {len(prompt)} + {sampling.max_new_tokens} tokens does not fit the sampler, which "
                 f"takes sequences of {self._spec.longest_sequence}. Raise data.max_prompt_tokens."
             )
+        if not 0 <= np.min(prompt) <= np.max(prompt) < self._spec.vocab:
+            raise ValueError(f"a prompt has token ids outside the model's vocabulary of {self._spec.vocab}")
         request = Request(next(self._numbers), np.asarray(prompt, np.int32), sampling, key, self._version)
         result = self._results[request.number] = asyncio.get_running_loop().create_future()
         self._arrivals.append(request)
@@ -88,6 +100,7 @@ class EmbeddedSampler(Sampler):
                 for _ in range(_TURNS_TO_SETTLE):
                     await asyncio.sleep(0)
                 await self._submit()
+                await self._rebalance()
                 ready = [status.ready for status in self._statuses.values()]
                 held_up = sum(status.held_up for status in self._statuses.values())
                 just_prefilled = held_up > 0 and (not just_prefilled or held_up * _DECODING_PER_HELD_UP >= sum(ready))
@@ -97,9 +110,10 @@ class EmbeddedSampler(Sampler):
                     width = next(width for width in self._spec.widths if width >= max(ready))
                     self._take(await self._engines.gather(Engine.decode, width))
         except Exception as error:
+            self._failure = _as_fatal(error)
             for result in self._results.values():
                 if not result.done():
-                    result.set_exception(error)
+                    result.set_exception(self._failure)
             self._results.clear()
 
     async def _submit(self) -> None:
@@ -112,12 +126,29 @@ class EmbeddedSampler(Sampler):
                 news[shard].cancelled.add(number)
             self._results = {number: each for number, each in self._results.items() if number not in self._cancelled}
             self._cancelled = set()
-        short_of_pages = {shard for shard, status in self._statuses.items() if status.short_of_pages}
+        short_of_pages = {shard for shard, status in self._statuses.items() if status.blocked}
         for shard, request in self._router.assign(short_of_pages):
             news[shard].requests.append(request)
         if news:
-            by_host = [{shard: news[shard] for shard in shards if shard in news} for shards in self._shards_of_hosts]
-            self._take(await self._engines.scatter(Engine.submit, by_host))
+            self._take(await self._engines.scatter(Engine.submit, self._by_host(news)))
+
+    async def _rebalance(self) -> None:
+        """Carries requests from the shards that are short of pages to those that have some to spare."""
+        moves = self._router.rebalance(self._statuses)
+        if not moves:
+            return
+        leaving: dict[int, list[int]] = defaultdict(list)
+        for move in moves:
+            leaving[move.source].append(move.number)
+        of_hosts = await self._engines.scatter(Engine.give_up, self._by_host(leaving))
+        generations = {number: generation for own in of_hosts for number, generation in own.items()}
+        news: dict[int, Submission] = defaultdict(Submission)
+        for move in moves:
+            news[move.target].moved.append(generations[move.number])
+        self._take(await self._engines.scatter(Engine.submit, self._by_host(news)))
+
+    def _by_host(self, by_shard: Mapping[int, Part]) -> list[dict[int, Part]]:
+        return [{shard: by_shard[shard] for shard in shards if shard in by_shard} for shards in self._shards_of_hosts]
 
     def _take(self, reports_of_hosts: Iterable[dict[int, Report]]) -> None:
         """Takes in the shards' reports. Hosts that share a shard give the same one."""
@@ -134,8 +165,18 @@ class EmbeddedSampler(Sampler):
 
     async def _stop_serving(self) -> None:
         """Cancels the requests that abandoned episodes have left, and waits for the pass under way."""
+        self._is_open = False
         for number, result in self._results.items():
             result.cancel()
             self._cancelled.add(number)
         if self._serving:
             await self._serving
+
+
+def _as_fatal(error: Exception) -> Exception:
+    """The error in a form that ends the run. Any other that passes through an episode only drops its group."""
+    if isinstance(error, JaxRuntimeError):
+        return error
+    fatal = SamplerFailed(f"The embedded sampler failed: {error!r}")
+    fatal.__cause__ = error
+    return fatal

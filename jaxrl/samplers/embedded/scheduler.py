@@ -3,13 +3,16 @@
 from collections import Counter, deque
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxrl.samplers.embedded.page_table import Allocation, PageTable, common_length
-from jaxrl.samplers.embedded.request import Generation, Request
+from jaxrl.samplers.embedded.request import Generation
 from jaxrl.samplers.embedded.spec import BURST, SamplerSpec
+
+_MOST_BLOCKED = 16  # requests that one status lists
 
 
 @dataclass(eq=False)
@@ -29,8 +32,9 @@ class ShardStatus(NamedTuple):
 
     ready: int = 0  # sequences that the next burst would decode
     held_up: int = 0  # slots that would be in use but for a prefill
-    short_of_pages: bool = False
-    page_use: float = 0.0
+    blocked: tuple[tuple[int, int], ...] = ()  # the first requests that wait for pages: each one's number and need
+    spare_pages: int = 0  # that one more request could have at once
+    page_use: float = 0.0  # the largest so far
 
 
 class Scheduler:
@@ -43,13 +47,20 @@ class Scheduler:
         self._waiting: deque[Generation] = deque()
         self._running: list[Running] = []  # oldest first
         self._short_of_pages = False
+        self._least_available = spec.pages
         self._routes: np.ndarray | None = None  # [pages, page_size, layers, top_k], to go with shared prefixes
 
-    def add(self, requests: Iterable[Request]) -> None:
-        self._waiting.extend(map(Generation, requests))
+    def add(self, generations: Iterable[Generation]) -> None:
+        self._waiting.extend(generations)
+
+    def give_up(self, numbers: Collection[int]) -> list[Generation]:
+        """Takes waiting requests out, with what they have sampled so far."""
+        given_up = [waiting for waiting in self._waiting if waiting.request.number in numbers]
+        self._waiting = deque(waiting for waiting in self._waiting if waiting.request.number not in numbers)
+        return given_up
 
     def cancel(self, numbers: Collection[int]) -> None:
-        self._waiting = deque(waiting for waiting in self._waiting if waiting.request.number not in numbers)
+        self.give_up(numbers)
         for running in list(self._running):
             if running.generation.request.number in numbers:
                 self.retire(running)
@@ -58,7 +69,14 @@ class Scheduler:
         ready = min(len(self._ready()), self.spec.slots)
         unready = len(self._running) - ready + len(self._waiting)
         held_up = min(unready, self.spec.slots - ready) if self._prefilling() else 0
-        return ShardStatus(ready, held_up, self._short_of_pages, 1 - self.table.available / self.spec.pages)
+        page_use = 1 - self._least_available / self.spec.pages
+        if self._short_of_pages:
+            first = islice(self._waiting, _MOST_BLOCKED)
+            blocked = tuple((waiting.request.number, self._pages_to_admit(waiting)) for waiting in first)
+            return ShardStatus(ready, held_up, blocked, 0, page_use)
+        has_free_slot = not self._waiting and len(self._running) < self.spec.slots
+        spare_pages = max(0, self.table.available - self._reserved()) if has_free_slot else 0
+        return ShardStatus(ready, held_up, (), spare_pages, page_use)
 
     def take_counts(self) -> Counter[str]:
         counts = self._counts
@@ -68,7 +86,7 @@ class Scheduler:
     def admit(self) -> None:
         """Gives pages to waiting requests, until the next chunk of prefill is full."""
         prefilling = self._prefilling()
-        spare = sum(self._expected_growth(running.generation, running.allocation) for running in self._running)
+        spare = self._reserved()
         deferred = []
         self._short_of_pages = False
         while self._waiting and len(self._running) < self.spec.most_running:
@@ -87,8 +105,9 @@ class Scheduler:
                 break
             spare += growth
             self._running.append(Running(self._waiting.popleft(), allocation))
-            self._counts["context_tokens"] += len(generation.context)
-            self._counts["cached_tokens"] += allocation.length
+            if not generation.preempted:
+                self._counts["context_tokens"] += len(generation.context)
+                self._counts["cached_tokens"] += allocation.length
             if missing:
                 prefilling.append(self._running[-1])
         self._waiting.extendleft(reversed(deferred))
@@ -121,6 +140,7 @@ class Scheduler:
                 self._preempt(self._running[-1])
             if running in self._running:
                 chosen.append(running)
+        self._least_available = min(self._least_available, self.table.available)
         return sorted(chosen, key=lambda running: running.allocation.pages)
 
     def pause_at(self, decoding: int, width: int) -> int:
@@ -146,7 +166,8 @@ class Scheduler:
         if self._routes is not None:
             by_token = self._routes[allocation.pages].reshape(-1, *self._routes.shape[2:])
             running.generation.keep_routes(by_token[: allocation.length])
-        self.table.release(allocation, running.generation.tokens)
+        # A state from past the response's end is of no use to the next turn.
+        self.table.release(allocation, running.generation.tokens, keep_state=not running.generation.ran_past_its_end)
         self._running.remove(running)
 
     def _ready(self) -> list[Running]:
@@ -161,6 +182,14 @@ class Scheduler:
         coming = max((common_length(context, other.generation.context) for other in prefilling), default=0)
         gain = coming - (len(context) - missing)
         return gain >= min(missing, self.spec.prefill_chunk // 4)
+
+    def _reserved(self) -> int:
+        """Pages that are kept free for the running sequences."""
+        return sum(self._expected_growth(running.generation, running.allocation) for running in self._running)
+
+    def _pages_to_admit(self, generation: Generation) -> int:
+        """What a shard that has none of its tokens would need."""
+        return self.table.pages_for(len(generation.context)) + self._expected_growth(generation, None)
 
     def _expected_growth(self, generation: Generation, allocation: Allocation | None) -> int:
         """Pages to keep free for a response to double. A preempted one then returns only when it can get far."""
@@ -179,5 +208,6 @@ class Scheduler:
 
     def _preempt(self, running: Running) -> None:
         self.retire(running)
+        running.generation.preempted = True
         self._waiting.appendleft(running.generation)
         self._counts["preemptions"] += 1

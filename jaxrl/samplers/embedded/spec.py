@@ -17,8 +17,9 @@ class SamplerSpec:
     page_size: int  # tokens
     prefill_chunk: int  # tokens in one pass of prefill
     longest_sequence: int  # prompt and response
+    vocab: int
     stop_tokens: tuple[int, ...]
-    has_states: bool = False  # the model keeps a state for each sequence, beside its pages
+    snapshots: int = 0  # of a model that keeps a state for each sequence, beside its pages; 0 for any other
     largest_top_k: int = 0
     record_routes: bool = False
     shard_weights: bool = False
@@ -39,7 +40,7 @@ class SamplerSpec:
     @property
     def states(self) -> int:
         """One for each running sequence, and the rest for snapshots."""
-        return self.most_running + self.slots if self.has_states else 0
+        return self.most_running + self.snapshots if self.snapshots else 0
 
     @property
     def columns(self) -> int:

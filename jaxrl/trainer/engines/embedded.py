@@ -5,7 +5,7 @@ from functools import partial
 
 from jaxrl.config import Config
 from jaxrl.planning.estimate import device_capacity, room_for_sampler
-from jaxrl.planning.sampler_size import sampler_spec
+from jaxrl.planning.sampler_size import announce_sampler, sampler_spec
 from jaxrl.rollout.collection import Rounds
 from jaxrl.samplers.embedded.sampler import EmbeddedSampler
 from jaxrl.trainer.engines import Engine, EngineNeeds, StartEngine
@@ -20,4 +20,5 @@ async def _start(config: Config, needs: EngineNeeds, cleanup: AsyncExitStack) ->
     model = needs.base.model
     room = room_for_sampler(config, model, device_capacity())
     spec = sampler_spec(config, model, needs.longest_sequence, needs.base.stop_tokens, room)
+    announce_sampler(spec)
     return Engine(EmbeddedSampler(needs.worker.part(Worker.embedded_engine), spec), Rounds, spec)

@@ -8,7 +8,8 @@ import pytest
 
 from jaxrl.errors import UserError
 from jaxrl.rollout.turns import Turns
-from jaxrl.samplers.types import Sampling
+from jaxrl.samplers.embedded.scheduler import Scheduler
+from jaxrl.samplers.types import EpisodeFailed, SamplerFailed, Sampling
 from jaxrl.telemetry.compiles import CompileCounter
 from tests import tiny, tiny_deepseek
 from tests.samplers.embedded.bench import STOPS, TEMPERATURE, Bench, largest_gap, letters
@@ -177,6 +178,40 @@ def test_cancelled_requests_give_up_their_pages(bench):
     (sequence,) = bench.run(lambda sampler: [abandon(sampler)])
     assert bench.engine._schedulers[0].table.available == bench.spec.pages
     assert sequence.response.tolist() == bench.run(pairs())[2].response.tolist()
+
+
+def test_a_request_between_two_steps_is_refused_and_harms_no_other(bench):
+    async def late(sampler):
+        await sampler.release()
+        with pytest.raises(EpisodeFailed, match="between two steps"):
+            await sampler.generate(PROMPTS[0], SAMPLING, (0, 0, 0))
+        await sampler.publish(1)
+        return await sampler.generate(PROMPTS[0], SAMPLING, (0, 0, 0))
+
+    assert set(bench.run(lambda sampler: [late(sampler)])[0].versions) == {1}
+
+
+def test_the_samplers_own_error_is_not_taken_for_an_episodes(bench, monkeypatch):
+    monkeypatch.setattr(bench.engine.devices, "decode", lambda *_: {}["slot"])
+    with pytest.raises(SamplerFailed, match="KeyError"):
+        bench.run(pairs())
+
+
+@pytest.mark.skipif(not MANY_DEVICES, reason="needs several devices")
+def test_a_response_that_moves_to_another_shard_keeps_its_tokens_and_routes(monkeypatch):
+    """One shard gets the long group, and has pages for only one of its responses."""
+    one_device = tiny.model("qwen3_moe")
+    bench = Bench(tiny.model("qwen3_moe", data=2), slots=8, record_routes=True, pages=16, stop_tokens=())
+    moved, add = [], Scheduler.add
+    monkeypatch.setattr(Scheduler, "add", lambda own, new: (moved.extend(g.sampled for g in new), add(own, new)))
+
+    def requests(sampler):
+        samplings = [dataclasses.replace(SAMPLING, max_new_tokens=tokens) for tokens in (170, 70)]
+        return [sampler.generate(PROMPTS[i], samplings[i], (i, n, 0)) for i in range(2) for n in range(3)]
+
+    sequences = bench.run(requests)
+    assert any(moved) and [len(sequence.response) for sequence in sequences] == [170] * 3 + [70] * 3
+    assert largest_gap(one_device, tiny.params(one_device), sequences, replay=(2, 2, 8)) < 1e-4
 
 
 def test_a_request_that_cannot_fit_is_refused(bench):
