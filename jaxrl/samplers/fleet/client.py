@@ -130,7 +130,7 @@ class Fleet:
         self._change = asyncio.Event()
 
     def _can_queue(self, member: Member) -> bool:
-        """No request is held for a server that lags far behind, or that has failed and not yet recovered."""
+        """Whether requests may wait for this server: not if it lags far behind, or has failed and not recovered."""
         catching_up = member.joined and not member.fault and self._lag.get(member, 0) < self._config.silence
         return member.current or catching_up
 

@@ -71,6 +71,11 @@ class Member:
         return self.current and self.version is not None and self.in_flight < self._config.concurrency
 
     @property
+    def finishes_responses(self) -> bool:
+        """Whether a response that holds a place here may ask for more, even if new weights are waiting."""
+        return self.joined and (self.current or not (self._desired.partial or self._desired.released))
+
+    @property
     def refuses_weights(self) -> bool:
         """Whether the server has never loaded a version, and last answered that the request was bad."""
         return not self._ever_loaded and self.fault is not None and self.fault.status == 400

@@ -17,7 +17,7 @@ from jaxrl.models.parts.moe import route_type
 from jaxrl.samplers.fleet.client import Fleet
 from jaxrl.samplers.fleet.member import Member
 from jaxrl.samplers.fleet.server import Reply, Request, ServerFault
-from jaxrl.samplers.stop_strings import find_stop_string
+from jaxrl.samplers.stop_strings import StopString, find_stop_string
 from jaxrl.samplers.types import EpisodeFailed, Sampler, Sampling, Sequence
 from jaxrl.weights.manager import StoreManager, error_text
 from jaxrl_sglang.store import Manifest, StoreError, new_version
@@ -39,6 +39,7 @@ class _Response:
     versions: list[int] = field(default_factory=list)
     routes: list[np.ndarray] = field(default_factory=list)  # of each request's new positions
     failed_on: list[Member] = field(default_factory=list)
+    stop_string: StopString | None = None
 
 
 class FleetSampler(Sampler):
@@ -116,21 +117,12 @@ class FleetSampler(Sampler):
     async def generate(self, prompt: np.ndarray, sampling: Sampling, key: tuple[int, ...]) -> Sequence:
         """Continues `prompt`. If new weights or a dead server end a request early, another carries on from there."""
         response = _Response()
-        tokens = response.tokens
         ticket = next(self._fleet.tickets)
-        found = None
-        asked_for = 0
-        while not found and not self._has_ended(tokens, sampling):
-            checked = len(tokens)
-            if 0 < checked < asked_for:
-                self._counts["interrupted"] += 1
-            asked_for = _end_of_next_piece(checked, sampling)
-            piece = dataclasses.replace(sampling, max_new_tokens=asked_for - checked)
-            routes_from = sum(map(len, response.routes)) if self._replay else None
-            request = Request([*prompt.tolist(), *tokens], piece, self._stop_tokens, routes_from)
+        while not self._has_ended(response, sampling):
             async with self._fleet.dispatcher.place(key[:3], ticket, response.failed_on) as member:
-                await self._extend(response, request, member)
-            found = find_stop_string(np.array(tokens, np.int32), sampling.stop, self._text_of, checked)
+                await self._sample_on(member, prompt, sampling, response)
+        tokens = response.tokens
+        found = response.stop_string
         count = found.tokens if found else len(tokens)
         return Sequence(
             prompt=np.asarray(prompt, np.int32),
@@ -143,8 +135,29 @@ class FleetSampler(Sampler):
             stop_string=found.string if found else None,
         )
 
-    def _has_ended(self, tokens: list[int], sampling: Sampling) -> bool:
-        return bool(tokens) and (tokens[-1] in self._stop_tokens or len(tokens) == sampling.max_new_tokens)
+    def _has_ended(self, response: _Response, sampling: Sampling) -> bool:
+        tokens = response.tokens
+        if not tokens:
+            return False
+        return bool(response.stop_string) or tokens[-1] in self._stop_tokens or len(tokens) == sampling.max_new_tokens
+
+    async def _sample_on(self, member: Member, prompt: np.ndarray, sampling: Sampling, response: _Response) -> None:
+        """Samples piece after piece in one place, so that `rollout.partial=false` keeps new weights from between."""
+        tokens = response.tokens
+        while True:
+            checked = len(tokens)
+            asked_for = _end_of_next_piece(checked, sampling)
+            piece = dataclasses.replace(sampling, max_new_tokens=asked_for - checked)
+            routes_from = sum(map(len, response.routes)) if self._replay else None
+            request = Request([*prompt.tolist(), *tokens], piece, self._stop_tokens, routes_from)
+            await self._extend(response, request, member)
+            response.stop_string = find_stop_string(np.array(tokens, np.int32), sampling.stop, self._text_of, checked)
+            if self._has_ended(response, sampling):
+                return
+            if checked < len(tokens) < asked_for:
+                self._counts["interrupted"] += 1
+            if len(tokens) < asked_for or not member.finishes_responses:
+                return
 
     async def _extend(self, response: _Response, request: Request, member: Member) -> None:
         """Sends one request, and adds what it returns to `response`. A server's fault uses up a retry."""

@@ -98,6 +98,18 @@ def test_stale_and_partial_responses_keep_their_versions_and_routes(moe, task, t
     assert_each_draw_settled_once(tmp_path, 5)
 
 
+def test_without_partial_a_response_with_a_stop_string_has_one_version(dense, task, tmp_path):
+    async def episode(sampler, problem):
+        return await sampler.generate(problem.tokens, stop="never written")
+
+    changes = {"steps": 4, "rollout__max_staleness": 2, "rollout__partial": False, "rollout__max_new_tokens": 100}
+    config = load_config("grpo", flags(dense, task, tmp_path, data__max_prompt_tokens=28, **changes)[1:])
+    config.rollout.episode = episode
+    jaxrl.train(config)
+    assert max(column(tmp_path, "response/max_length")) > 64, "it needs several pieces"
+    assert all(record["versions"][0] == record["versions"][1] for record in records(tmp_path))
+
+
 OWN_SETTINGS = """
 async def episode(sampler, problem):
     sequence = await sampler.generate(problem.tokens, 40, temperature=0.5, stop=list("0123"))
