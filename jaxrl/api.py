@@ -1,18 +1,19 @@
 """Trains from Python: `jaxrl.train` and `jaxrl.open_run`. JAX is imported only once the config is known to be good."""
 
+import copy
 import dataclasses
 import importlib.util
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, TypeVar
 
 from jaxrl.appo_config import AppoConfig
 from jaxrl.checks import check_config
 from jaxrl.config import Config
 from jaxrl.errors import UserError
-from jaxrl.telemetry.console import log_to_stderr
+from jaxrl.telemetry.console import log_unless_configured
 from jaxrl.telemetry.metrics import Line
+from jaxrl.user_code import forget_edited_files
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from jaxrl.trainer.training_run import FollowerRun, TrainingRun
 
 Section = TypeVar("Section", bound="DataclassInstance")
+AnyConfig = TypeVar("AnyConfig", bound=Config | AppoConfig)
 
 
 def train(config: Config | AppoConfig) -> list[Line]:
@@ -28,17 +30,17 @@ def train(config: Config | AppoConfig) -> list[Line]:
     Returns the lines of its `metrics.jsonl`. Raises `UserError` for bad settings or data, and `Stopped` if the run
     saved and ended early, as on Ctrl-C.
     """
+    config = _prepare(config)
     if isinstance(config, AppoConfig):
         return _train_atari(config)
-    with open_run(config) as run:
+    with _open(config, own_loop=False) as run:
         while run.step < config.steps:
             groups = run.collect()
             run.update(groups)
         return run.metrics()
 
 
-@contextmanager
-def open_run(config: Config) -> Iterator["TrainingRun | FollowerRun"]:
+def open_run(config: Config) -> AbstractContextManager["TrainingRun | FollowerRun"]:
     """Starts or resumes a language model's run, for a loop of one's own. Later edits of `config` do not reach it.
 
     With several hosts, host 0 runs the with-block while the others do their share of its device work. They enter
@@ -46,14 +48,7 @@ def open_run(config: Config) -> Iterator["TrainingRun | FollowerRun"]:
     """
     if isinstance(config, AppoConfig):
         raise UserError("open_run is for language models. Give an Atari config to jaxrl.train.")
-    if not isinstance(config, Config):
-        raise UserError(f"Give a config, as from jaxrl.flags.load_config; got {type(config).__name__}.")
-    check_config(config)
-    _log_unless_configured()
-    from jaxrl.trainer.startup import start_training
-
-    with start_training(_copy_sections(config)) as run:
-        yield run
+    return _open(_prepare(config), own_loop=True)
 
 
 def require_atari_extra() -> None:
@@ -61,23 +56,44 @@ def require_atari_extra() -> None:
         raise UserError("Atari needs jaxrl's `atari` extra. In a clone: pip install '.[atari]'")
 
 
+def _prepare(config: AnyConfig) -> AnyConfig:
+    """Returns a checked copy of the config, and readies the process for a new run."""
+    if not isinstance(config, Config | AppoConfig):
+        raise UserError(f"Give a config, as from jaxrl.flags.load_config; got {type(config).__name__}.")
+    own = _copy_sections(config)
+    forget_edited_files()
+    check_config(own)
+    log_unless_configured()
+    return own
+
+
+def _open(config: Config, *, own_loop: bool) -> AbstractContextManager["TrainingRun | FollowerRun"]:
+    from jaxrl.trainer.startup import start_training
+
+    return start_training(config, own_loop=own_loop)
+
+
 def _train_atari(config: AppoConfig) -> list[Line]:
-    check_config(config)
     require_atari_extra()
-    _log_unless_configured()
     from jaxrl.control import commands
     from jaxrl.runs.run_folder import RunFolder
 
-    commands.train(_copy_sections(config))
+    commands.train(config)
     return list(RunFolder(config.run_dir, "control").metrics())
 
 
-def _log_unless_configured() -> None:
-    if not logging.getLogger("jaxrl").hasHandlers():
-        log_to_stderr()
-
-
 def _copy_sections(section: Section) -> Section:
-    """Copies a config and its sections, but not the data and the callables that they hold."""
-    names = [field.name for field in dataclasses.fields(section) if dataclasses.is_dataclass(field.type)]
-    return dataclasses.replace(section, **{name: _copy_sections(getattr(section, name)) for name in names})
+    """Copies a config, its sections and their dicts, but not the data and the callables that they hold.
+
+    A `Path` becomes text.
+    """
+    copies: dict[str, object] = {}
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        if dataclasses.is_dataclass(field.type) and type(value) is field.type:
+            copies[field.name] = _copy_sections(value)
+        elif isinstance(value, dict):
+            copies[field.name] = copy.copy(value)
+        elif isinstance(value, os.PathLike):
+            copies[field.name] = os.fspath(value)
+    return dataclasses.replace(section, **copies)

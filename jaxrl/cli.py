@@ -4,11 +4,12 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from jaxrl import api
 from jaxrl.checks import check_config
 from jaxrl.config import Config, RewardConfig
-from jaxrl.errors import Stopped, UserError
+from jaxrl.errors import Stopped, StoppedWhenFinished, UserError
 from jaxrl.flags import load_config, parse_value
 from jaxrl.telemetry.console import log_to_stderr
 
@@ -99,7 +100,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
-    api.train(load_config(arguments.config, overrides))
+    # With the last step saved, a stop signal has nothing left to stop.
+    with suppress(StoppedWhenFinished):
+        api.train(load_config(arguments.config, overrides))
 
 
 def _evaluate(arguments: argparse.Namespace, overrides: list[str]) -> None:

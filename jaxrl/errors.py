@@ -11,3 +11,7 @@ class Stopped(Exception):
     def __init__(self, message: str, exit_code: int = 1) -> None:
         super().__init__(message)
         self.exit_code = exit_code
+
+
+class StoppedWhenFinished(Stopped):
+    """A stop signal came too late to cut the run short. It is raised so that a script does not start its next run."""

@@ -14,6 +14,8 @@ from typing import Any
 from jaxrl.config.values import FunctionSpec
 from jaxrl.errors import UserError
 
+_sources: dict[Path, bytes] = {}  # of the files that have been run
+
 
 def load_function(spec: FunctionSpec) -> Callable[..., Any]:
     """The function that `file.py:function` names, or `spec` itself if it is a callable.
@@ -32,6 +34,13 @@ def load_function(spec: FunctionSpec) -> Callable[..., Any]:
     if not callable(function):
         raise UserError(f"{file} has no function `{name}`.")
     return function
+
+
+def forget_edited_files() -> None:
+    """Has `load_function` run a file again if it has changed. A notebook's next run then uses the new code."""
+    for path, source in list(_sources.items()):
+        if not path.is_file() or path.read_bytes() != source:
+            del _sources[path]
 
 
 def file_of(spec: FunctionSpec) -> Path | None:
@@ -65,17 +74,20 @@ def _named_file(spec: str) -> Path:
 def _import_file(path: Path) -> ModuleType:
     # The module gets a name of its own, so that a file called math.py replaces nothing.
     name = f"jaxrl_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    if name in sys.modules:
+    if path in _sources:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
+    assert spec
     module = importlib.util.module_from_spec(spec)
     sys.modules[name] = module
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     try:
-        spec.loader.exec_module(module)
+        source = path.read_bytes()
+        # Not the loader, whose cached bytecode misses an edit of the same size within a second.
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[name]
         raise UserError(f"Cannot load {path}: {describe_error(error, path)}") from None
+    _sources[path] = source
     return module

@@ -3,12 +3,15 @@
 import asyncio
 import dataclasses
 import json
+import logging
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import datasets
 import jax
@@ -18,6 +21,10 @@ import pytest
 import jaxrl
 from jaxrl.errors import Stopped, UserError
 from jaxrl.flags import load_config
+from jaxrl.runs.run_folder import RunFolder
+from jaxrl.telemetry.console import log_unless_configured
+from jaxrl.trainer.event_loop import BackgroundLoop, ForegroundLoop
+from jaxrl.user_code import forget_edited_files, load_function
 from tests import tiny_runs
 
 ROWS = [{"question": f"{i}+{i}", "answer": 2 * i} for i in range(20)]
@@ -120,12 +127,12 @@ def test_ctrl_c_saves_and_raises_and_the_same_process_resumes(configure, trained
 
 def test_a_second_ctrl_c_in_a_notebook_ends_only_the_run(configure, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
-    before = len(jax.live_arrays())
+    before, threads = len(jax.live_arrays()), threading.enumerate()
     with pytest.raises(KeyboardInterrupt), jaxrl.open_run(configure(tmp_path)):
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
     assert len(jax.live_arrays()) <= before
-    assert "jaxrl-loop" not in [thread.name for thread in threading.enumerate()]
+    assert "jaxrl-loop" not in [thread.name for thread in threading.enumerate() if thread not in threads]
 
 
 def test_groups_may_be_dropped_reordered_and_rescored(configure, tmp_path):
@@ -142,7 +149,7 @@ def test_groups_may_be_dropped_reordered_and_rescored(configure, tmp_path):
 
     records = [record for file in sorted(tmp_path.glob("trajectories/*")) for record in tiny_runs.lines(file)]
     assert [(record["draw"], record["reward"]) for record in records[:8]] == [(2, reward) for reward in range(8)]
-    assert [record["response"] for record in records[8:16]] == first.texts
+    assert [record["response"] for record in records[8:16]] == list(first.texts)
     assert {record["draw"] for record in records if record["status"] == "dropped_filtered"} == {1, 3, 8, 9, 10, 11}
     draws = json.loads((tmp_path / "checkpoints/3/record/metadata").read_text())["progress"]["draws"]
     assert draws == {"cursor": 12, "unused": []}
@@ -166,8 +173,9 @@ def test_a_misused_call_says_why_and_changes_nothing(configure, trained, tmp_pat
         refused("got 5 groups, but collect.. returned 4", run.update, [*groups, group])
         refused("draw 4 twice", run.update, [group, group])
         refused("from another collect", run.update, old)
+        refused("from another collect", run.update, [dataclasses.replace(group, problem=old[0].problem)])
         refused("got Group", run.update, group)
-        refused("one is a list", run.update, [group.rewards])
+        refused("one is a tuple", run.update, [group.rewards])
         refused("has 3 scored responses", run.update, [dataclasses.replace(group, attempts=group.attempts[:3])])
         refused("2 rewards for a group of 8", group.with_rewards, [0, 1])
         refused("finite", group.with_rewards, [np.nan] * 8)
@@ -185,6 +193,9 @@ def test_an_edited_config_is_checked_again(configure, tmp_path):
     config.rollout.temperature = 0
     with pytest.raises(UserError, match="temperature must be above 0"):
         jaxrl.train(config)
+    config.data = ROWS
+    with pytest.raises(UserError, match=r"data is a section\. .* data\.train\.$"):
+        jaxrl.train(config)
     with pytest.raises(UserError, match="load_config; got str"):
         jaxrl.train("grpo")
     with pytest.raises(UserError, match="for language models"), jaxrl.open_run(load_config("appo_latency")):
@@ -192,11 +203,83 @@ def test_an_edited_config_is_checked_again(configure, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-def test_an_episode_that_exits_ends_the_caller_and_not_only_the_loops_thread(configure, tmp_path):
+def test_episodes_run_in_the_callers_thread_and_edits_of_the_config_do_not_reach_the_run(configure, tmp_path):
+    database = sqlite3.connect(":memory:")  # which refuses any other thread
+
+    async def episode(sampler, problem, query):
+        database.execute(query)
+        config.steps = 0
+        config.rollout.episode_args["query"] = "nonsense"
+        return await sampler.generate(problem.tokens)
+
+    config = configure(tmp_path, steps=1)
+    config.run_dir = tmp_path
+    config.data.max_prompt_tokens = 8
+    config.rollout.episode = episode
+    config.rollout.episode_args = {"query": "select 1"}
+    assert jaxrl.train(config)[1]["response/episode_errors"] == 0 and saved(tmp_path) == [1]
+
+    config.steps = 1
+    with pytest.raises(Stopped, match="stop signal came") as stop, jaxrl.open_run(config):
+        signal.raise_signal(signal.SIGTERM)
+    assert stop.value.exit_code == 143
+
+
+@pytest.mark.parametrize("error", [SystemExit(0), asyncio.CancelledError()], ids=repr)
+def test_an_episode_that_exits_or_is_cancelled_does_not_pass_for_success(configure, tmp_path, error):
     async def episode(sampler, problem):
-        sys.exit(3)
+        raise error
 
     config = configure(tmp_path)
+    config.data.max_prompt_tokens = 8
     config.rollout.episode = episode
-    with pytest.raises(SystemExit, match="3"):
+    with pytest.raises(Stopped, match=f"failed on every response.*{type(error).__name__}") as stop:
         jaxrl.train(config)
+    assert stop.value.exit_code == 1
+
+
+@pytest.mark.parametrize("kind", [ForegroundLoop, BackgroundLoop])
+def test_a_task_that_ignores_being_cancelled_does_not_hold_up_the_end(kind):
+    may_end = threading.Event()
+
+    async def stubborn():
+        while not may_end.is_set():
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(0.05)
+
+    async def start():
+        return asyncio.create_task(stubborn())
+
+    with kind(tool_threads=1) as loop:
+        task = loop.run(start())
+    assert not task.done()
+    may_end.set()
+
+
+def test_the_next_run_gets_a_file_as_it_was_edited(tmp_path):
+    def load(value):
+        file.write_text(f"def reward(): return {value}")
+        forget_edited_files()
+        return load_function(f"{file}:reward")
+
+    file = tmp_path / "reward.py"
+    assert load(1) is load(1) and load(2)() == 2
+
+
+def test_a_forked_child_does_not_keep_the_folder_locked(tmp_path):
+    folder = RunFolder(str(tmp_path))
+    folder.lock()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[folder._lock]):
+        folder.unlock()
+        folder.lock()
+    folder.unlock()
+
+
+@pytest.mark.parametrize(("root_level", "ours"), [(logging.WARNING, True), (logging.INFO, False)])
+def test_progress_shows_unless_the_root_log_already_shows_it(caplog, root_level, ours):
+    log = logging.getLogger("jaxrl")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
+    with caplog.at_level(root_level):
+        log_unless_configured()
+    assert bool(log.handlers) == ours

@@ -57,6 +57,7 @@ class RolloutConfig:
     )
     episode_args: dict[str, object] = setting({}, "Keyword arguments for the episode.")
     episode_timeout: float = setting(0.0, "Seconds before an unfinished episode's group is dropped; 0 for none.", low=0)
+    tool_threads: int = setting(256, "Most calls of `asyncio.to_thread` that episodes run at once.", low=1)
     max_sequences: int = setting(1, "Most sequences in a trajectory of your own episode.", low=1)
     prompts_per_step: int = setting(4, "Groups in one step's batch.", low=1)
     samples_per_prompt: int = setting(8, "Responses in a group.", low=1)

@@ -1,5 +1,6 @@
 """Refuses settings of the wrong type or range, and warns of those that have no effect."""
 
+import dataclasses
 import math
 import re
 import reprlib
@@ -102,8 +103,12 @@ def _check_type(key: str, kind: object, value: object) -> None:
         allowed.append(int)
     if tuple in allowed:
         allowed.append(list)
-    if not isinstance(value, tuple(allowed)):
-        raise UserError(f"{key} must be of type {allowed[0].__name__}; got {value!r}.")
+    if isinstance(value, tuple(allowed)):
+        return
+    if dataclasses.is_dataclass(allowed[0]):
+        first = dataclasses.fields(allowed[0])[0].name
+        raise UserError(f"{key} is a section. Assign to one of its settings, such as {key}.{first}.")
+    raise UserError(f"{key} must be of type {allowed[0].__name__}; got {reprlib.repr(value)}.")
 
 
 def _check_range(key: str, value: float, bounds: Mapping[str, float | None]) -> None:

@@ -62,6 +62,7 @@ def rows_in_memory(rows: RowsInMemory, name: str) -> PlacedRows:
 def _quiet_datasets() -> Iterator[ModuleType]:
     import datasets  # This takes seconds, and text files do without it.
 
+    had_progress_bars = datasets.is_progress_bar_enabled()
     datasets.disable_progress_bars()
     verbosity = datasets.logging.get_verbosity()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)  # It logs each error before raising it.
@@ -69,3 +70,5 @@ def _quiet_datasets() -> Iterator[ModuleType]:
         yield datasets
     finally:
         datasets.logging.set_verbosity(verbosity)
+        if had_progress_bars:
+            datasets.enable_progress_bars()

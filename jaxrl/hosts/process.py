@@ -12,6 +12,8 @@ from types import FrameType
 import fsspec.config
 import jax
 
+_our_cache_folders: set[str | None] = {None}
+
 
 def configure_process(shared_folder: str | None = None) -> None:
     """Sets up the compile cache and the access to buckets.
@@ -20,9 +22,12 @@ def configure_process(shared_folder: str | None = None) -> None:
     """
     # Other hosts and the fleet write to the same folders, so a cached listing would go stale.
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    chosen_in_script = jax.config.values["jax_compilation_cache_dir"] not in _our_cache_folders
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and not chosen_in_script:
         own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
-        jax.config.update("jax_compilation_cache_dir", f"{shared_folder or own}/xla")
+        folder = f"{shared_folder or own}/xla"
+        _our_cache_folders.add(folder)
+        jax.config.update("jax_compilation_cache_dir", folder)
 
 
 @contextmanager

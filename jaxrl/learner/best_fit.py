@@ -21,7 +21,7 @@ class Item(NamedTuple):
 
     @property
     def prefix_length(self) -> int:
-        """The tokens that it can share. The prompt's last token predicts the response's first, so it is not one."""
+        """How many prompt tokens its group shares: all but the last, which predicts the response's first."""
         return len(self.sequence.prompt) - 1
 
     @property

@@ -77,7 +77,7 @@ class Collection:
             if not isinstance(group, Group):
                 raise UserError(f"update() takes the groups from collect(); one is a {type(group).__name__}.")
             original = remaining.pop(group.draw, None)
-            if original is None:
+            if original is None or original.problem is not group.problem:
                 raise UserError(
                     f"update() got the group of draw {group.draw} twice, or from another collect() than the last. "
                     "Each is trained on once; algorithm.epochs makes more passes over a batch."

@@ -35,6 +35,7 @@ class GroupRunner:
     episode: Episode = single_turn
     concurrency: int = sys.maxsize  # most responses being scored at once
     timeout: float = 0  # seconds for an episode; 0 for no limit
+    most_timed: int = sys.maxsize  # episodes on the clock at once, so that a long queue does not use up their time
 
     async def run(self, draws: Iterable[tuple[int, Problem]], key: tuple[int, ...]) -> list[Group]:
         """Returns a group for each draw and its problem. `key` is the seed and the step, for the random numbers.
@@ -43,8 +44,9 @@ class GroupRunner:
         """
         draws = list(draws)
         scoring = asyncio.Semaphore(self.concurrency)
+        running = asyncio.Semaphore(self.most_timed if self.timeout else sys.maxsize)
         results = await _gather_or_cancel(
-            self._attempt(problem, (*key, draw, sample), scoring)
+            self._attempt(problem, (*key, draw, sample), running, scoring)
             for draw, problem in draws
             for sample in range(self.samples)
         )
@@ -58,18 +60,19 @@ class GroupRunner:
         return groups
 
     async def _attempt(
-        self, problem: Problem, key: tuple[int, ...], scoring: asyncio.Semaphore
+        self, problem: Problem, key: tuple[int, ...], running: asyncio.Semaphore, scoring: asyncio.Semaphore
     ) -> Attempt | EpisodeFailed:
         try:
-            trajectory = await self._run_episode(problem, key)
+            async with running:
+                with Turns(self.sampler, self.sampling, key, self.chat) as turns:
+                    trajectory = await self._within_timeout(self.episode(turns, problem))
         except EpisodeFailed as error:
             return error.with_traceback(None)  # A traceback would keep the episode's sequences alive.
         # A list of ids takes ten times the memory of an array, so the reward's input is built only when needed.
         async with scoring:
             return await self._score(problem, trajectory)
 
-    async def _run_episode(self, problem: Problem, key: tuple[int, ...]) -> Trajectory:
-        episode = self.episode(Turns(self.sampler, self.sampling, key, self.chat), problem)
+    async def _within_timeout(self, episode: Awaitable[Trajectory]) -> Trajectory:
         if not self.timeout:
             return await episode
         # Not `asyncio.wait_for`, which would wait for ever on an episode that ignores being cancelled.

@@ -1,6 +1,5 @@
 """The threads behind `asyncio.to_thread` in episodes."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -13,15 +12,15 @@ Result = TypeVar("Result")
 
 
 class ToolThreads(ThreadPoolExecutor):
-    """Runs as many calls at once as asyncio's own pool, but a call that nobody waits for any more does not count.
+    """Runs up to `most` calls at once. A call that nobody waits for any more does not count.
 
     Otherwise a few tools that hang in episodes that have timed out would block all others, and the process's exit.
     It is a `ThreadPoolExecutor` only because an event loop accepts no other class.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most: int) -> None:
         super().__init__()
-        self._most = min(32, (os.cpu_count() or 1) + 4)
+        self._most = most
         self._lock = threading.RLock()
         self._waiting: deque[Callable[[], None]] = deque()
         self._running: set[Future] = set()

@@ -5,13 +5,14 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable
+from typing import Self, SupportsFloat
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxrl.data.text import text_of
 from jaxrl.rollout.chat import Chat
-from jaxrl.samplers.types import Sampler, Sampling, Sequence
+from jaxrl.samplers.types import EpisodeFailed, Sampler, Sampling, Sequence
 
 Stop = str | Iterable[str] | None
 
@@ -20,6 +21,7 @@ class Turns:
     """Samples an episode's turns. It numbers the requests, so that each has its own random numbers.
 
     Each request may have its own `max_new_tokens`, within the run's; its own `temperature`; and strings that `stop` it.
+    Once its with-block has ended, it takes no more requests.
     """
 
     def __init__(self, sampler: Sampler, sampling: Sampling, key: tuple[int, ...], chat: Chat) -> None:
@@ -30,6 +32,13 @@ class Turns:
         self._key = key
         self._chat = chat
         self._turns = itertools.count()
+        self._has_ended = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._has_ended = True
 
     async def generate(
         self,
@@ -40,10 +49,13 @@ class Turns:
         stop: Stop = None,
     ) -> Sequence:
         """Starts a new sequence that continues `prompt`."""
+        if self._has_ended:  # The caller is a task or a thread that its episode left behind.
+            await asyncio.sleep(0.1)  # or one that keeps trying would take over the event loop
+            raise EpisodeFailed("its episode has ended")
         tokens = np.asarray(prompt, np.int32)
         sampling = self._own_sampling(max_new_tokens, temperature, stop)
-        if tokens.ndim != 1 or not len(tokens) or sampling.max_new_tokens < 1:
-            raise ValueError("generate() needs a flat list of token ids, and room for at least one more")
+        if tokens.ndim != 1 or not len(tokens):
+            raise ValueError("generate() needs a flat list of token ids")
         sequence = await self._sampler.generate(tokens, sampling, (*self._key, next(self._turns)))
         if sampling.temperature == self._sampling.temperature:
             return sequence
@@ -65,7 +77,7 @@ class Turns:
         if room < 1:
             await asyncio.sleep(0)  # or an episode that keeps trying would block all others, and its own time-out
             return dataclasses.replace(sequence, finish_reason="length", stop_string=None, budget_spent=True)
-        most = room if max_new_tokens is None else min(room, max_new_tokens)
+        most = _at_most(max_new_tokens, room)
         context = np.concatenate([sequence.prompt, sequence.response, given])
         return self._joined(sequence, given, await self.generate(context, most, temperature=temperature, stop=stop))
 
@@ -94,17 +106,13 @@ class Turns:
         return text_of(self.tokenizer, tokens[:-1] if sequence.ends_with_stop_token else tokens)
 
     def _own_sampling(self, max_new_tokens: int | None, temperature: float | None, stop: Stop) -> Sampling:
-        strings = (stop,) if isinstance(stop, str) else tuple(stop or ())
-        if not all(isinstance(string, str) and string for string in strings):
-            raise ValueError(f"stop takes a string or a list of strings, none of them empty; got {stop!r}")
-        if temperature is not None and not 0 <= temperature < math.inf:
+        if temperature is not None and not (isinstance(temperature, SupportsFloat) and 0 <= temperature < math.inf):
             raise ValueError(f"temperature must be 0 or more; got {temperature!r}")
-        most = self.max_new_tokens if max_new_tokens is None else min(max_new_tokens, self.max_new_tokens)
         return dataclasses.replace(
             self._sampling,
-            max_new_tokens=int(most),
+            max_new_tokens=_at_most(max_new_tokens, self.max_new_tokens),
             temperature=self._sampling.temperature if temperature is None else float(temperature),
-            stop=strings,
+            stop=_stop_strings(stop),
         )
 
     def _joined(self, before: Sequence, given: np.ndarray, after: Sequence) -> Sequence:
@@ -136,3 +144,20 @@ class Turns:
         if sequence.temperatures is not None:
             return sequence.temperatures
         return np.full(len(sequence.response), self._sampling.temperature, np.float32)
+
+
+def _at_most(max_new_tokens: int | None, room: int) -> int:
+    if max_new_tokens is None:
+        return room
+    if not (isinstance(max_new_tokens, SupportsFloat) and max_new_tokens >= 1):
+        raise ValueError(f"max_new_tokens must be a number, and at least 1; got {max_new_tokens!r}")
+    return int(min(max_new_tokens, room))
+
+
+def _stop_strings(stop: Stop) -> tuple[str, ...]:
+    if stop is None:
+        return ()
+    strings = (stop,) if isinstance(stop, str) or not isinstance(stop, Iterable) else tuple(stop)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise ValueError(f"stop takes a string or a list of strings, none of them empty; got {stop!r}")
+    return strings

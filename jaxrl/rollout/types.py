@@ -80,20 +80,20 @@ class Group:
         return [attempt.error for attempt in self.attempts if attempt.score is None]
 
     @property
-    def texts(self) -> list[str]:
-        return [attempt.text for attempt in self.attempts]
+    def texts(self) -> tuple[str, ...]:
+        return tuple(attempt.text for attempt in self.attempts)
 
     @property
-    def lengths(self) -> list[int]:
-        return [attempt.trajectory.length for attempt in self.attempts]
+    def lengths(self) -> tuple[int, ...]:
+        return tuple(attempt.trajectory.length for attempt in self.attempts)
 
     @property
-    def rewards(self) -> list[float]:
-        return [score.reward for score in self.scores]
+    def rewards(self) -> tuple[float, ...]:
+        return tuple(score.reward for score in self.scores)
 
     @property
-    def correct(self) -> list[bool]:
-        return [score.correct for score in self.scores]
+    def correct(self) -> tuple[bool, ...]:
+        return tuple(score.correct for score in self.scores)
 
     def with_rewards(self, rewards: Iterable[SupportsFloat]) -> "Group":
         """Returns a copy with a new reward for each response. Which responses count as correct does not change."""

@@ -13,7 +13,7 @@ from types import TracebackType
 
 @functools.cache
 def hide_repeated_tracebacks() -> None:
-    """Takes effect for the whole process, since the abandoned tasks complain whenever they are collected."""
+    """Filters those tracebacks for the rest of the process, since garbage collection may print them at any time."""
     report = sys.unraisablehook
 
     def report_unless_repeated(event: "sys.UnraisableHookArgs") -> None:

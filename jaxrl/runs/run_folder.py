@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 from etils import epath
 
@@ -19,6 +20,8 @@ from jaxrl.runs.lease import Lease
 from jaxrl.runs.records import Description, StoredDescription
 from jaxrl.runs.storage_errors import writing
 from jaxrl.telemetry.metrics import Line
+
+Value = TypeVar("Value")
 
 FORMAT = 1
 _LOCK = ".lock"
@@ -57,6 +60,7 @@ class RunFolder:
             self._lease.release()
             self._lease = None
         if self._lock is not None:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough if the user's code has forked
             os.close(self._lock)
             self._lock = None
 
@@ -85,7 +89,7 @@ class RunFolder:
     def append(self, name: str, lines: Iterable[Mapping[str, object]]) -> None:
         """Adds lines to the log `name`, which is `metrics` or `episode_metrics`."""
         file = self.path / f"{name}.jsonl"
-        content = json_lines(map(_with_nulls, lines))
+        content = json_lines(map(with_nulls, lines))
         if self._local:
             with writing(file), file.open("ab") as stream:
                 stream.write(content)
@@ -161,7 +165,7 @@ class RunFolder:
             write_atomically(file, content)
 
 
-def _with_nulls(line: Mapping[str, object]) -> dict[str, object]:
+def with_nulls(line: Mapping[str, Value]) -> dict[str, Value | None]:
     """Replaces NaN and the infinities, which JSON does not have."""
     return {
         key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in line.items()

@@ -19,3 +19,13 @@ def log_to_stderr() -> None:
     log.handlers = [handler]
     log.propagate = False
     log.setLevel(logging.INFO)
+
+
+def log_unless_configured() -> None:
+    """Calls `log_to_stderr`, unless the user has set up jaxrl's log, or a root log that shows progress.
+
+    A root handler alone proves nothing: importing Orbax adds one, which shows only warnings.
+    """
+    log = logging.getLogger("jaxrl")
+    if not (log.handlers or log.level or (log.hasHandlers() and log.isEnabledFor(logging.INFO))):
+        log_to_stderr()

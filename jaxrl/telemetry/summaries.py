@@ -12,6 +12,7 @@ from jaxrl.learner.loss import Metrics as UpdateSums
 from jaxrl.learner.packing import Batch
 from jaxrl.rollout.collection import Collection
 from jaxrl.rollout.types import Attempt, Group
+from jaxrl.samplers.types import Sequence as TokenSequence
 from jaxrl.telemetry.metrics import Metrics, Response
 
 if TYPE_CHECKING:  # slow to import
@@ -39,8 +40,14 @@ def response_metrics(groups: Sequence[Group]) -> Metrics:
         "response/max_length": max(lengths),
         "response/sequences": len(sequences) / len(trajectories),
         "response/truncated": fmean(trajectory.truncated for trajectory in trajectories),
-        "tokens/sampled": sum(int(np.count_nonzero(sequence.loss_mask)) for sequence in sequences),
+        "tokens/sampled": sum(map(_sampled_tokens, sequences)),
     }
+
+
+def _sampled_tokens(sequence: TokenSequence) -> int:
+    """Counts the tokens that the model wrote: those in the loss, and those that it chose greedily."""
+    greedy = False if sequence.temperatures is None else sequence.temperatures == 0
+    return int(np.count_nonzero(sequence.loss_mask | greedy))
 
 
 def collection_metrics(collection: Collection, step: int) -> Metrics:
@@ -114,7 +121,7 @@ def update_metrics(batches: Sequence[Batch[np.ndarray]], sums: Sequence[UpdateSu
 
 
 def _critic_metrics(updates: _Updates) -> Metrics:
-    """The values are those from before the step's updates, so they are of responses that the critic has not seen."""
+    """Summarises the critic's updates. Its values are from before them, so of responses that it has not seen."""
 
     def mean(name: str) -> float:
         return updates.per_token(f"critic/{name}", "critic/tokens") or 0.0

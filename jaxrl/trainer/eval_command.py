@@ -15,7 +15,7 @@ from jaxrl.runs.run_folder import RunFolder, json_lines
 from jaxrl.trainer.announcements import announce_model, announce_prompt
 from jaxrl.trainer.base_model import BaseModel
 from jaxrl.trainer.engines import EngineNeeds, StartEngine, prepare_engine
-from jaxrl.trainer.event_loop import EventLoopThread
+from jaxrl.trainer.event_loop import make_event_loop
 from jaxrl.trainer.startup import join_cluster, start_sampler
 from jaxrl.trainer.task import has_evaluation, load_held_out_sets, make_chat, make_evaluator, start_harnesses
 from jaxrl.trainer.worker import Worker
@@ -45,7 +45,7 @@ def _evaluate_on_host_0(
 ) -> None:
     folder = RunFolder(config.run_dir)
     step, checkpoint = _find_weights(folder, wanted_step, config.model.init_from)
-    loop = cleanup.enter_context(EventLoopThread())
+    loop = cleanup.enter_context(make_event_loop(config.rollout.tool_threads))
     _, harness = start_harnesses(config, cleanup)
     base.check()
     held_out = list(load_held_out_sets(config, base.tokenizer, needs_answer=harness.scorer.needs_answer))

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Self, TypeVar
@@ -11,29 +12,68 @@ from jaxrl.rollout.tool_threads import ToolThreads
 
 Result = TypeVar("Result")
 
+_SECONDS_TO_CANCEL = 2
 
-class EventLoopThread:
-    """An event loop in a thread of its own, for as long as this is entered.
 
-    So a fleet goes on sampling between calls of `run`, and the caller may have a running loop, as a notebook has.
-    """
+class EventLoop(ABC):
+    """A run's own event loop, for as long as this is entered."""
 
-    def __init__(self) -> None:
+    def __init__(self, tool_threads: int) -> None:
         self._loop = asyncio.new_event_loop()
-        self._loop.set_default_executor(ToolThreads())
-        self._closing = False
+        self._loop.set_default_executor(ToolThreads(tool_threads))
         self._thread = threading.Thread(target=self._serve, name="jaxrl-loop", daemon=True)
+        self._closing = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.run(_cancel_other_tasks()):
+            self._close()
+        elif not self._thread.is_alive():
+            # A task that ignores being cancelled is left behind, like a thread. Destroying it could hang too.
+            self._thread.start()
+
+    @abstractmethod
+    def run(self, coroutine: Coroutine[object, None, Result]) -> Result:
+        """Runs a coroutine on the loop, and waits for its result. A `KeyboardInterrupt` meanwhile cancels it."""
+
+    def _serve(self) -> None:
+        while not self._closing:
+            # These two stop a loop when a task raises them. They also reach whatever awaits that task.
+            with suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_forever()
+
+    def _close(self) -> None:
+        self._closing = True
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+        self._loop.close()
+
+
+class ForegroundLoop(EventLoop):
+    """Runs in the caller's thread. So an episode may use signals, and objects that are bound to that thread."""
+
+    def run(self, coroutine: Coroutine[object, None, Result]) -> Result:
+        task = self._loop.create_task(coroutine)
+        try:
+            while not task.done():
+                with suppress(SystemExit):  # of a task that an episode started; it reaches whatever awaits that task
+                    self._loop.run_until_complete(task)
+        finally:
+            task.cancel()
+        return task.result()
+
+
+class BackgroundLoop(EventLoop):
+    """Runs in a thread of its own. So a fleet goes on sampling between calls, and the caller may have a loop too."""
 
     def __enter__(self) -> Self:
         self._thread.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._loop.call_soon_threadsafe(self._stop)
-        self._thread.join()
-
     def run(self, coroutine: Coroutine[object, None, Result]) -> Result:
-        """Runs a coroutine on the loop, and waits for its result. A `KeyboardInterrupt` meanwhile cancels it."""
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
             # In short waits, because a signal that the system gives to another thread would not wake this one.
@@ -43,13 +83,25 @@ class EventLoopThread:
             future.cancel()
         return future.result()
 
-    def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop):  # which cancels what is left, and closes the loop
-            while not self._closing:
-                # These two stop a loop when a task raises them. They also reach the caller, through that task.
-                with suppress(SystemExit, KeyboardInterrupt):
-                    self._loop.run_forever()
 
-    def _stop(self) -> None:
-        self._closing = True
-        self._loop.stop()
+def make_event_loop(tool_threads: int, *, between_calls: bool = False) -> EventLoop:
+    """A loop in this thread, unless it has to go on `between_calls`, or the thread has one, as a notebook's does."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        if not between_calls:
+            return ForegroundLoop(tool_threads)
+    return BackgroundLoop(tool_threads)
+
+
+async def _cancel_other_tasks() -> bool:
+    """Returns whether they have all ended."""
+    tasks = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks, timeout=_SECONDS_TO_CANCEL)
+    if not all(task.done() for task in tasks):
+        return False
+    await asyncio.get_running_loop().shutdown_asyncgens()
+    return True

@@ -8,7 +8,7 @@ from etils import epath
 
 from jaxrl.config import Config
 from jaxrl.data.problems import load_problems
-from jaxrl.errors import UserError
+from jaxrl.errors import StoppedWhenFinished, UserError
 from jaxrl.hosts.commands import Hosts, join
 from jaxrl.hosts.process import configure_process
 from jaxrl.learner.auxiliary import check_auxiliary
@@ -23,7 +23,7 @@ from jaxrl.runs.run_folder import RunFolder
 from jaxrl.trainer.announcements import announce_model, announce_prompt
 from jaxrl.trainer.base_model import BaseModel
 from jaxrl.trainer.engines import Engine, EngineNeeds, StartEngine, prepare_engine
-from jaxrl.trainer.event_loop import EventLoopThread
+from jaxrl.trainer.event_loop import EventLoop, make_event_loop
 from jaxrl.trainer.task import load_held_out_sets, make_chat, make_evaluator, start_harnesses
 from jaxrl.trainer.trainer import WORDING, Trainer
 from jaxrl.trainer.training_run import FollowerRun, TrainingRun
@@ -33,20 +33,23 @@ log = logging.getLogger("jaxrl")
 
 
 @contextmanager
-def start_training(config: Config) -> Iterator[TrainingRun | FollowerRun]:
-    """Starts or resumes the run in `run_dir`. Every host calls this, with the same checked config."""
+def start_training(config: Config, *, own_loop: bool) -> Iterator[TrainingRun | FollowerRun]:
+    """Starts or resumes the run in `run_dir`. Every host calls this, with the same checked config.
+
+    `own_loop` says that the user's code runs between the calls on the run.
+    """
     base = BaseModel(config)
     start_engine = prepare_engine(config)
     with join_cluster(config, base) as hosts, ExitStack() as cleanup:
         if hosts.is_leader:
-            loop = cleanup.enter_context(EventLoopThread())
+            loop = cleanup.enter_context(make_event_loop(config.rollout.tool_threads, between_calls=own_loop))
             trainer, first_step_is_logged = _build_trainer(config, base, hosts, start_engine, loop, cleanup)
-            with hosts.catching_stop_signals(), TrainingRun(trainer, loop) as run:
-                if not first_step_is_logged:
-                    run.log_first_step()
+            with hosts.catching_stop_signals(), TrainingRun(trainer, loop, first_step_is_logged) as run:
                 yield run
             if trainer.run.finished:
                 log.info("Finished %d steps in %s.", config.steps, trainer.run.folder.path)
+    if hosts.stop_signal:
+        raise StoppedWhenFinished("The run has ended, and a stop signal came meanwhile.", 128 + hosts.stop_signal)
     if not hosts.is_leader:  # Outside the cluster's block, where an error would be taken for this host's failure.
         yield FollowerRun(RunFolder(config.run_dir), config.steps)
 
@@ -59,7 +62,7 @@ def join_cluster(config: Config, base: BaseModel) -> Iterator[Hosts[Worker]]:
         yield hosts
 
 
-def start_sampler(start_engine: StartEngine, needs: EngineNeeds, loop: EventLoopThread, cleanup: ExitStack) -> Engine:
+def start_sampler(start_engine: StartEngine, needs: EngineNeeds, loop: EventLoop, cleanup: ExitStack) -> Engine:
     """Starts the sampler on `loop`, where `cleanup` will also stop it."""
     async_cleanup = AsyncExitStack()
     cleanup.callback(lambda: loop.run(async_cleanup.aclose()))
@@ -71,7 +74,7 @@ def _build_trainer(
     base: BaseModel,
     hosts: Hosts[Worker],
     start_engine: StartEngine,
-    loop: EventLoopThread,
+    loop: EventLoop,
     cleanup: ExitStack,
 ) -> tuple[Trainer, bool]:
     """Returns the trainer, with its weights loaded, and whether its starting step has its line of metrics."""

@@ -30,11 +30,19 @@ class Harness:
     scorer: Scorer
     sampling: Sampling
     concurrency: int  # of the reward
-    episode_timeout: float
+    rollout: RolloutConfig
 
     def runner(self, sampler: Sampler, chat: Chat, samples: int) -> GroupRunner:
         return GroupRunner(
-            sampler, self.scorer, chat, self.sampling, samples, self.episode, self.concurrency, self.episode_timeout
+            sampler,
+            self.scorer,
+            chat,
+            self.sampling,
+            samples,
+            self.episode,
+            self.concurrency,
+            timeout=self.rollout.episode_timeout,
+            most_timed=self.rollout.prompts_per_step * self.rollout.samples_per_prompt,
         )
 
 
@@ -62,7 +70,7 @@ def start_harnesses(config: Config, cleanup: ExitStack) -> tuple[Harness, Harnes
     kind = episode_kind(config)
     rollout = config.rollout
     sampling = Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k)
-    training = Harness(kind.load(), scorer, sampling, config.reward.concurrency, rollout.episode_timeout)
+    training = Harness(kind.load(), scorer, sampling, config.reward.concurrency, rollout)
     evaluation = dataclasses.replace(
         training, episode=kind.load(evaluating=True), scorer=eval_scorer, sampling=_eval_sampling(rollout, config.eval)
     )
@@ -70,7 +78,7 @@ def start_harnesses(config: Config, cleanup: ExitStack) -> tuple[Harness, Harnes
 
 
 def has_evaluation(config: Config) -> bool:
-    """An empty `data.eval` turns off `eval.sets` too."""
+    """Whether the run evaluates at all. An empty `data.eval` turns off `eval.sets` too."""
     return bool(config.data.eval)
 
 

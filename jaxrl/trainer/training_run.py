@@ -8,9 +8,9 @@ from typing import Self, TypeVar
 
 from jaxrl.errors import Stopped, UserError
 from jaxrl.rollout.types import Group
-from jaxrl.runs.run_folder import RunFolder
+from jaxrl.runs.run_folder import RunFolder, with_nulls
 from jaxrl.telemetry.metrics import Line, Metrics, number_or_none
-from jaxrl.trainer.event_loop import EventLoopThread
+from jaxrl.trainer.event_loop import EventLoop
 from jaxrl.trainer.trainer import Rollout, Trainer
 
 Result = TypeVar("Result")
@@ -25,15 +25,22 @@ class TrainingRun:
 
     is_leader = True
 
-    def __init__(self, trainer: Trainer, loop: EventLoopThread) -> None:
+    def __init__(self, trainer: Trainer, loop: EventLoop, first_step_is_logged: bool) -> None:
         self._trainer = trainer
         self._loop = loop
         self._run = trainer.run
+        self._first_step_is_logged = first_step_is_logged
         self._rollout: Rollout | None = None  # from `collect` until `update`
         self._ended = ""  # why the run takes no more calls
         self._in_call = threading.Lock()
 
     def __enter__(self) -> Self:
+        if not self._first_step_is_logged:
+            try:
+                self._await(self._trainer.log_step)
+            except BaseException:
+                self._loop.run(self._trainer.close())
+                raise
         return self
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
@@ -70,7 +77,7 @@ class TrainingRun:
                 raise UserError("update() needs the groups of a new collect(). Each is trained on once.")
             rollout = dataclasses.replace(self._rollout, groups=self._rollout.groups.keeping(groups))
             self._rollout = None
-            return self._await(lambda: self._trainer.update(rollout))
+            return with_nulls(self._await(lambda: self._trainer.update(rollout)))
 
     def evaluate(self) -> Metrics:
         """Returns the `eval/` metrics of the current weights, and writes their responses to `evaluations/`."""
@@ -90,10 +97,6 @@ class TrainingRun:
     def metrics(self) -> list[Line]:
         """Reads the lines of `metrics.jsonl`."""
         return list(self._run.folder.metrics())
-
-    def log_first_step(self) -> None:
-        """Logs the step that the run starts from. The start-up calls this, if that step has no line of metrics yet."""
-        self._await(self._trainer.log_step)
 
     @contextmanager
     def _call(self, name: str) -> Iterator[None]:

@@ -125,7 +125,7 @@ class Worker:
         self.saver.wait()
 
     def _set_matmul_precision(self, precision: str) -> None:
-        """Sets it for the whole process, until the run ends."""
+        """Sets JAX's default matmul precision for the whole process, until the run ends."""
         name = "jax_default_matmul_precision"
         self._cleanup.callback(jax.config.update, name, jax.config.values[name])
         jax.config.update(name, precision)
@@ -167,7 +167,7 @@ class Worker:
 
     @cached_property
     def _tokenizer(self) -> "PreTrainedTokenizerBase":
-        """Not the base model's, which episodes use on another thread."""
+        """A tokenizer for stop strings. The base model's is in use by episodes, on another thread."""
         return self.pretrained.tokenizer()
 
     def _text_of(self, tokens: np.ndarray) -> str:

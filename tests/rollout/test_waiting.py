@@ -22,10 +22,11 @@ from tests.samplers.embedded.bench import Bench
 def run(tiny_folder):
     bench, chat = Bench(tiny.model(), slots=8), scripted.chat_of(tiny_folder)
 
-    def run(episode, problems=8, timeout=0):
+    def run(episode, problems=8, timeout=0, **options):
         def episodes(sampler):
-            asyncio.get_running_loop().set_default_executor(ToolThreads())
-            runner = GroupRunner(sampler, scripted.SumScorer(), chat, Sampling(60), 1, episode, timeout=timeout)
+            asyncio.get_running_loop().set_default_executor(ToolThreads(6))
+            scorer = scripted.SumScorer()
+            runner = GroupRunner(sampler, scorer, chat, Sampling(60), 1, episode, timeout=timeout, **options)
             return [runner.run([(i, Problem(i, np.array([1, i], np.int32), "", {})) for i in range(problems)], (0, 1))]
 
         return bench.run(episodes)[0]
@@ -93,6 +94,58 @@ def test_an_episode_that_never_ends_is_dropped_and_counted(run):
     assert response_metrics(groups)["response/episode_timeouts"] == 3
 
 
+def test_the_clock_of_an_episode_does_not_run_while_it_waits_to_start(run):
+    sandboxes = asyncio.Semaphore(2)
+
+    async def episode(sampler, problem):
+        async with sandboxes:
+            await asyncio.sleep(0.25)
+            return Trajectory((await sampler.generate(problem.tokens, 1),))
+
+    assert [len(group.attempts) for group in run(episode, problems=32, timeout=3, most_timed=2)] == [1] * 32
+
+
+def test_a_task_that_an_episode_leaves_behind_samples_no_more(run):
+    left, first_has_ended = [], asyncio.Event()
+
+    async def sample_later(sampler):
+        await first_has_ended.wait()
+        await sampler.generate([1], 5)
+
+    async def episode(sampler, problem):
+        sequence = await sampler.generate(problem.tokens, 5)
+        if problem.index == 0:
+            left.append(asyncio.create_task(sample_later(sampler)))
+        else:
+            await asyncio.sleep(0.1)
+            first_has_ended.set()
+            await asyncio.wait(left)
+        return Trajectory((sequence,))
+
+    run(episode, problems=2)
+    assert str(left[0].exception()) == "its episode has ended"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"max_new_tokens": 0}, "max_new_tokens must"),
+        ({"max_new_tokens": "5"}, "max_new_tokens must"),
+        ({"temperature": "hot"}, "temperature must"),
+        ({"stop": 5}, "stop takes"),
+        ({"tokens": [10**6]}, "outside the model's vocabulary"),
+        ({"tokens": [-7]}, "outside the model's vocabulary"),
+    ],
+    ids=str,
+)
+def test_a_bad_argument_is_named(run, arguments, message):
+    async def episode(sampler, problem):
+        await sampler.extend(await sampler.generate(problem.tokens, 1), **{"tokens": [3]} | arguments)
+
+    with pytest.raises(ValueError, match=message):
+        run(episode, problems=1)
+
+
 def test_abandoned_threads_leave_room_for_others_and_the_rest_are_bounded():
     never, inside, most = threading.Event(), [], []
 
@@ -104,7 +157,7 @@ def test_abandoned_threads_leave_room_for_others_and_the_rest_are_bounded():
         return 1 / number
 
     async def main():
-        asyncio.get_running_loop().set_default_executor(ToolThreads())
+        asyncio.get_running_loop().set_default_executor(ToolThreads(32))
         for _ in range(40):
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(asyncio.to_thread(never.wait), 0.005)

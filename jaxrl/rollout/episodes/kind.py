@@ -68,7 +68,7 @@ class EpisodeKind(ABC):
         return max(training, self.config.eval.max_new_tokens or 0) if evaluating else training
 
     def refuse_arguments(self) -> None:
-        """For an episode that takes no `rollout.episode_args`."""
+        """Refuses any `rollout.episode_args`. An episode that takes none calls this."""
         rollout = self.config.rollout
         if rollout.episode_args:
             raise UserError(f"The episode `{rollout.episode}` takes no rollout.episode_args.")

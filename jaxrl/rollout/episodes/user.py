@@ -1,5 +1,6 @@
 """An episode that the user wrote. Nothing is known of it in advance, so its results are checked."""
 
+import asyncio
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from jaxrl.errors import Stopped, UserError
 from jaxrl.rollout.episodes.kind import EpisodeKind
 from jaxrl.rollout.turns import Turns
 from jaxrl.rollout.types import Episode, Limits, Trajectory
-from jaxrl.samplers.types import EpisodeFailed, Sequence
+from jaxrl.samplers.types import EpisodeFailed, SamplerFailed, Sequence
 from jaxrl.user_code import describe_error, load_function
 
 
@@ -28,7 +29,7 @@ class UserEpisode(EpisodeKind):
         return partial(_run_checked, spec, self.bind_arguments(function), self.limits(0, evaluating=evaluating))
 
     def limits(self, prompt: int, *, evaluating: bool = False) -> Limits:
-        """The episode may write prompts of its own, so `data.max_prompt_tokens` counts in place of `prompt`."""
+        """Bounds the sequences by `data.max_prompt_tokens`, not `prompt`, since the episode may write prompts."""
         response = self.max_new_tokens(evaluating=evaluating)
         longest = self.config.data.max_prompt_tokens + response
         sequences = self.config.rollout.max_sequences
@@ -46,9 +47,14 @@ async def _run_checked(
         if not inspect.isawaitable(running):
             raise _not_async(spec)
         result = await running
-    except (EpisodeFailed, Stopped, UserError, JaxRuntimeError):
+    except (EpisodeFailed, Stopped, UserError, SamplerFailed, JaxRuntimeError):
         raise
-    except Exception as error:
+    except asyncio.CancelledError as error:
+        task = asyncio.current_task()
+        if task and task.cancelling():
+            raise
+        raise EpisodeFailed(describe_error(error, spec)) from None  # Something that it awaited was cancelled.
+    except (Exception, SystemExit) as error:  # `sys.exit(0)` must not pass for the end of training.
         raise EpisodeFailed(describe_error(error, spec)) from None
     if not isinstance(result, Trajectory):
         result = Trajectory(tuple(result) if isinstance(result, list | tuple) else (result,))
