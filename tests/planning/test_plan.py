@@ -64,17 +64,19 @@ def test_the_parts_are_those_of_the_published_model(ask):
     parts = answer["phases"]["rollout"]
     assert parts["weights"] == pytest.approx(8.19e9 * 4 / 16 / GIB, abs=0.01)
     assert parts["optimizer"] == pytest.approx(8.19e9 * 8 / 16 / GIB, abs=0.01)
-    assert parts["kv_cache"] == pytest.approx(256 * 8192 * 36 * 2 * 8 * 128 * 2 / 16 / GIB, rel=0.01)
+    assert parts["kv_cache"] == pytest.approx(answer["cache_tokens"] * 36 * 2 * 8 * 128 * 2 / 16 / GIB, rel=0.01)
+    assert 0.7 * 31.25 < parts["total"] < 0.85 * 31.25, "the cache takes the room that is left"
     assert answer["peak_gib"] == max(phase["total"] for phase in answer["phases"].values())
     assert answer["margin_gib"] == pytest.approx(31.25 - answer["peak_gib"], abs=0.011)
 
 
 def test_the_flags_make_settings_fit_and_need_no_more_change(ask):
-    answer = ask("v5e-16")
+    too_large = flags("rollout.cache_gib=18 memory.remat=none")
+    answer = ask("v5e-16", *too_large)
     assert answer["fits"] and not answer["as_given"]["fits"]
-    again = ask("v5e-16", *answer["flags"])
+    again = ask("v5e-16", *too_large, *answer["flags"])
     assert (again["flags"], again["peak_gib"]) == ([], answer["peak_gib"])
-    assert " ".join(answer["flags"]) in ask("v5e-16", as_json=False)
+    assert " ".join(answer["flags"]) in ask("v5e-16", *too_large, as_json=False)
 
 
 def test_when_nothing_fits_each_suggestion_does(ask):

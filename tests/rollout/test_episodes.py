@@ -216,7 +216,7 @@ def test_a_bad_setting_of_a_turn_is_named(chat, mine, setting):
 def test_a_lambda_that_returns_something_to_await_is_an_episode(chat):
     config, sampler = configure("single_turn"), scripted.saying(chat, "a</s>")
     config.rollout.episode = lambda sampler, problem: sampler.generate(problem.tokens)
-    assert scripted.run(config, sampler, chat)[0].texts == ["a"]
+    assert scripted.run(config, sampler, chat)[0].texts == ("a",)
     config.rollout.episode = lambda sampler, problem: "a"
     with pytest.raises(UserError, match=r"episode [\w.<>]+<lambda> must be an `async def`"):
         scripted.run(config, sampler, chat)

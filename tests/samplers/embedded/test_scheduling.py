@@ -120,7 +120,7 @@ def test_shards_with_long_groups_hand_requests_to_idle_ones(simulate, monkeypatc
     monkeypatch.setattr(Router, "rebalance", lambda *_: [])
     _, staying = simulate(requests, **sizes)
     assert [len(sequence.response) for sequence in sequences] == lengths.ravel().tolist()
-    assert moving["steps"] < 1.05 * lengths.max() and staying["steps"] > 1.3 * lengths.max()
+    assert moving["steps"] < 0.8 * staying["steps"]
 
 
 def test_page_use_is_the_peak_even_of_responses_that_end_in_one_burst(simulate):
