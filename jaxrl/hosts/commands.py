@@ -39,33 +39,25 @@ class Hosts(Generic[Worker]):
         return catching_stop_signals(self._links.request_stop)
 
     async def _broadcast(self, command: Command) -> object:
-        def lead() -> object:
-            self._links.broadcast(command)
-            return self._execute(command)
-
-        return await asyncio.wrap_future(self._thread.submit(lead))
+        results = await self._run([command] * self.worker.host_count, wants_results=False)
+        return results[0]
 
     async def _scatter(self, commands: Sequence[Command]) -> list[object]:
-        def lead() -> list[object]:
-            self._links.scatter(commands[1:])
-            return [self._execute(commands[0]), *self._links.gather()]
+        return await self._run(commands, wants_results=True)
 
-        return await asyncio.wrap_future(self._thread.submit(lead))
+    async def _run(self, commands: Sequence[Command], *, wants_results: bool) -> list[object]:
+        running = self._thread.submit(self._links.run_everywhere, commands, self._execute, wants_results=wants_results)
+        return await asyncio.wrap_future(running)
 
     def _execute(self, command: Command) -> object:
         if self._own_worker is None:
             self._own_worker = self._make_worker()
-        result = command.run(self._own_worker)
-        self._links.finished_command()
-        return result
+        return command.run(self._own_worker)
 
     def _follow(self) -> None:
         """Executes host 0's commands until it ends the run."""
         with self.catching_stop_signals():
-            for command, wants_result in self._links.commands():
-                result = self._thread.submit(self._execute, command).result()
-                if wants_result:
-                    self._links.answer(result)
+            self._links.follow(lambda command: self._thread.submit(self._execute, command).result())
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from jaxtyping import Array, PyTree
 from jaxrl.config import Config
 from jaxrl.learner import advantages
 from jaxrl.learner.auxiliary import AuxiliaryModels, AuxiliaryParams
+from jaxrl.learner.host_rows import to_devices
 from jaxrl.learner.loss import Metrics
 from jaxrl.learner.optimizer import TrainState
 from jaxrl.learner.packing import Batch
@@ -72,13 +73,13 @@ class Learner:
             self._move(jax.tree.map(lambda sharding: sharding.with_memory_kind("pinned_host"), shardings))
 
     def stage(self, batch: Batch[np.ndarray]) -> None:
-        """Puts a mini-batch on the devices, with what its update needs from the models as they are now."""
+        """Puts this host's part of a mini-batch on the devices, and adds what the models say of it as they are now."""
         if self._device_shardings is not None:
             self._move(self._device_shardings)
             self._device_shardings = None
         is_used_after_an_update = self._settings.algorithm.epochs > 1 or bool(self._staged)
         off_policy = bool(batch.train_policy) and is_used_after_an_update
-        staged = self._with_model_outputs(self._to_devices(batch), off_policy=off_policy)
+        staged = self._with_model_outputs(to_devices(batch, self.capacity, self.model.layout), off_policy=off_policy)
         if self._settings.counts_rejections_first:
             staged = staged._replace(rejected=self._rejected(staged))
         self._staged.append(jax.block_until_ready(staged))
@@ -99,17 +100,6 @@ class Learner:
     def _move(self, shardings: PyTree[jax.sharding.Sharding]) -> None:
         moved = jax.device_put((self.state, self.frozen, self.auxiliary_params), shardings)
         self.state, self.frozen, self.auxiliary_params = jax.block_until_ready(moved)
-
-    def _to_devices(self, batch: Batch[np.ndarray]) -> Batch[Array]:
-        layout = self.model.layout
-
-        def put_at_capacity(array: np.ndarray) -> Array:
-            padded = np.zeros((self.capacity, *array.shape[1:]), array.dtype)
-            padded[: len(array)] = array
-            return layout.put(padded, None, "tokens")
-
-        micro, *replicated = batch
-        return Batch(jax.tree.map(put_at_capacity, micro), *jax.tree.map(layout.put, replicated))
 
     def _with_model_outputs(self, batch: Batch[Array], *, off_policy: bool) -> Batch[Array]:
         """Runs the forward-only passes. `off_policy` says that the policy will have moved before it meets `batch`."""

@@ -109,6 +109,11 @@ class Layout:
         array = np.asarray(array)
         return jax.make_array_from_callback(array.shape, self.sharding(*axes), lambda index: array[index])
 
+    def own_shards(self, axis: str) -> list[int]:
+        """The shards of a logical axis that this host has a device of."""
+        places = self.sharding(axis).addressable_devices_indices_map((self.shards(axis),)).values()
+        return sorted({place[0].start or 0 for place in places if place})
+
     def per_device(self, function: Callable[..., Result], in_specs: object, out_specs: object) -> Callable[..., Result]:
         """`jax.shard_map` over this mesh: `function` sees one device's part of each argument."""
         return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)

@@ -10,6 +10,7 @@ from jaxrl.config import Config
 from jaxrl.hosts.commands import Hosts
 from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.batches import make_batches
+from jaxrl.learner.host_rows import split_by_host
 from jaxrl.learner.packing import PackingSpec
 from jaxrl.losses import adapt_kl_coef
 from jaxrl.models.transformer import Transformer
@@ -146,8 +147,10 @@ class Trainer:
         kl_coef = config.kl.coef * self.run.progress.kl_factor if config.kl.target else config.kl.coef
         batches, penalty = await asyncio.to_thread(make_batches, groups, step, config, self.packing, kl_coef)
         await self._enter_phase(step, "reference_logprob")
+        shards_of_hosts = await self._worker.gather(Worker.token_shards)
         for batch in batches:
-            await self._worker.call(Worker.stage, batch)
+            parts = await asyncio.to_thread(split_by_host, batch, shards_of_hosts, self.model.layout)
+            await self._worker.scatter(Worker.stage, parts)
         await self._enter_phase(step, "actor_update")
         updates = await self._worker.call(Worker.update)
         metrics = summaries.update_metrics(batches, updates)

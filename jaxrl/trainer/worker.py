@@ -103,8 +103,11 @@ class Worker:
             self.learner.offload()  # first, so that a whole version means that every host has left the GPUs
         return self._publisher.write(blocks, version)
 
-    def stage(self, mini_batch: Batch[np.ndarray]) -> None:
-        self.learner.stage(mini_batch)
+    def token_shards(self) -> list[int]:
+        return self.model.layout.own_shards("tokens")
+
+    def stage(self, own_part: Batch[np.ndarray]) -> None:
+        self.learner.stage(own_part)
 
     def update(self) -> list[UpdateSums]:
         return self.learner.update()

@@ -46,8 +46,7 @@ class Devices:
     @property
     def shards(self) -> list[int]:
         """The data shards that this host has a device of."""
-        places = self._by_shard.addressable_devices_indices_map((self._shard_count,)).values()
-        return sorted({_start(place) for place in places})
+        return self.model.layout.own_shards("tokens")
 
     def load(self, params: Params) -> None:
         """Copies the trainer's weights and empties the cache. The first call compiles every program."""

@@ -1,0 +1,118 @@
+"""The ZeroMQ socket between host 0 and the other hosts, and how an object travels over it."""
+
+import itertools
+import pickle
+import socket
+import threading
+from collections.abc import Sequence
+
+import zmq
+from jax._src.distributed import global_state  # its key-value store has no public name
+
+from jaxrl.hosts.cluster import bind_host
+
+_MOST_IO_THREADS = 16
+_LEAST_UNCOPIED_BYTES = 2**16  # a smaller array costs less to copy than to send as a frame of its own
+_run_numbers = itertools.count()  # A key of JAX's store can be set only once, and a process may hold several runs.
+
+
+class Channel:
+    """Host 0's connections to all other hosts, or another host's to host 0.
+
+    Any thread may `send`, which never waits. One thread must keep calling `receive`, which also passes on what was
+    sent. ZeroMQ's own threads then encrypt and write to several hosts at once.
+    """
+
+    def __init__(self, index: int, peers: int, timeout: float) -> None:
+        self.sent_bytes = 0
+        self.unreachable: set[int] = set()  # hosts that the last message could not be sent to
+        self._context = zmq.Context(io_threads=min(peers, _MOST_IO_THREADS))
+        self._context.setsockopt(zmq.SNDHWM, 0)  # No limit: each command is answered before the next is sent.
+        self._context.setsockopt(zmq.RCVHWM, 0)
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.routing_id = str(index).encode()
+        self._socket.router_mandatory = True
+        _connect(self._socket, index, timeout)
+        # A socket belongs to one thread, so the others hand their messages to that one.
+        self._handed_over = self._context.socket(zmq.PULL)
+        self._handed_over.bind("inproc://outbox")
+        self._outbox = self._context.socket(zmq.PUSH)
+        self._outbox.connect("inproc://outbox")
+        self._outbox_lock = threading.Lock()
+
+    def send(self, host: int, message: object) -> None:
+        """Large arrays are not copied, so they must not change until the message has arrived."""
+        frames = _to_frames(message)
+        with self._outbox_lock:
+            if not self._outbox.closed:
+                self.sent_bytes += sum(frame.nbytes for frame in frames)
+                self._outbox.send_multipart([str(host).encode(), *frames], copy=False)
+
+    def receive(self, seconds: float) -> tuple[int, object] | None:
+        """Returns a message and its sender. Returns None after `seconds`, or sooner."""
+        readable, _, _ = zmq.select([self._handed_over, self._socket], [], [], seconds)
+        self._pass_on()
+        if self._socket not in readable:
+            return None
+        host, *frames = self._socket.recv_multipart(copy=False)
+        return int(host.bytes), _from_frames([frame.buffer for frame in frames])
+
+    def close(self) -> None:
+        """Sends what is left, for up to a second. The receiving thread must have ended."""
+        with self._outbox_lock:
+            self._pass_on()
+            self._context.destroy(linger=1000)
+
+    def _pass_on(self) -> None:
+        while self._handed_over.poll(0):
+            frames = self._handed_over.recv_multipart(copy=False)
+            host = int(frames[0].bytes)
+            try:
+                self._socket.send_multipart(frames, copy=False)
+                self.unreachable.discard(host)
+            except zmq.ZMQError as error:
+                if error.errno != zmq.EHOSTUNREACH:
+                    raise
+                self.unreachable.add(host)
+
+
+def _connect(router: zmq.Socket, index: int, timeout: float) -> None:
+    """Has host 0 listen, and the others connect to it.
+
+    Messages are pickles, so strangers must stay out. A CURVE handshake needs the server's public key, which never
+    crosses this socket. Host 0 makes a new one for each run, and gives it only to JAX's store.
+    """
+    host = str(global_state.coordinator_address).rpartition(":")[0]
+    store = global_state.client
+    assert store
+    entry = f"jaxrl/leader/{next(_run_numbers)}"
+    public_key, secret_key = zmq.curve_keypair()
+    router.curve_publickey = public_key
+    router.curve_secretkey = secret_key
+    if index == 0:
+        router.curve_server = True
+        router.backlog = socket.SOMAXCONN
+        interface = socket.gethostbyname(host) if bind_host(host) else "*"
+        port = router.bind_to_random_port(f"tcp://{interface}")
+        store.key_value_set(entry, f"{port} {public_key.decode()}")
+    else:
+        leader_port, leader_key = store.blocking_key_value_get(entry, int(2000 * timeout)).split()
+        router.curve_serverkey = leader_key.encode()
+        router.reconnect_ivl = -1  # A broken connection may have lost a command, so it ends the run.
+        router.connect(f"tcp://{host}:{leader_port}")
+
+
+def _to_frames(message: object) -> list[memoryview]:
+    arrays: list[memoryview] = []
+
+    def stays_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _LEAST_UNCOPIED_BYTES:
+            return True
+        arrays.append(buffer.raw())
+        return False
+
+    return [memoryview(pickle.dumps(message, 5, buffer_callback=stays_in_pickle)), *arrays]
+
+
+def _from_frames(frames: Sequence[memoryview]) -> object:
+    return pickle.loads(frames[0], buffers=frames[1:])
