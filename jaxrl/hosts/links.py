@@ -93,7 +93,7 @@ class Links:
                 traceback.print_exception(error)
             self._abort(f"{self._name(self.index)} failed: {error}")
         if self.index == 0:
-            self._end(error)
+            self._end(error if isinstance(error, Stopped) else None)
         self._is_closed = True
         self._listener.join()
         self.channel.close()

@@ -28,6 +28,9 @@ def configure_process(shared_folder: str | None = None) -> None:
         folder = f"{shared_folder or own}/xla"
         _our_cache_folders.add(folder)
         jax.config.update("jax_compilation_cache_dir", folder)
+    if "://" in (jax.config.values["jax_compilation_cache_dir"] or ""):
+        # On GPU, JAX would put XLA's own caches there too, and XLA can open only local paths.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError
 from tqdm import tqdm
 
 from jaxrl.errors import UserError
@@ -45,6 +46,10 @@ def locate(path: str, patterns: tuple[str, ...]) -> Path:
         raise UserError(f"The model {path!r} is not a folder.")
     try:
         return _download(path, patterns)
+    except GatedRepoError as error:
+        raise UserError(
+            f"The model {path!r} is gated. Accept its terms on the hub, then run `hf auth login` or set HF_TOKEN."
+        ) from error
     except Exception as error:
         cause = str(error).strip().splitlines()[0]
         raise UserError(f"The model {path!r} is neither a folder nor a model on the hub ({cause})") from error
