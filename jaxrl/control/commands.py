@@ -46,9 +46,9 @@ def train(config: AppoConfig) -> None:
     with ExitStack() as cleanup:
         run = cleanup.enter_context(Run(folder, config, Progress(), WORDING, stride=config.appo.decisions))
         if start := run.latest_checkpoint():
-            record = checkpoints.read_record(start)
-            _check_changes(record, description, (*_FIXED, "appo.normalise_returns"), start)
-            run.resume(Progress(**record["progress"]))
+            _check_changes(checkpoints.read_record(start), description, (*_FIXED, "appo.normalise_returns"), start)
+        if start := run.latest_checkpoint(lambda each: checkpoints.damage_found_by(lambda: _read_state(network, each))):
+            run.resume(Progress(**checkpoints.read_record(start)["progress"]))
         run.describe(description)
         monitor = cleanup.enter_context(MemoryMonitor(folder.path, config.telemetry.memory_period_ms))
         learner = Learner(network, mesh, _read_state(network, start), run.progress.updates)
@@ -117,4 +117,5 @@ def _read_state(network: Network, checkpoint: epath.Path | None) -> State:
         return state
     normalisers = checkpoints.read(checkpoint, "normalisers", state.normalisers)
     trained = checkpoints.read_state(checkpoint, state.trained)
+    checkpoints.verify(checkpoint, checkpoints.items_of(trained) | {"normalisers": normalisers})
     return State(trained, Normaliser(**normalisers["inputs"]), Normaliser(**normalisers["returns"]))

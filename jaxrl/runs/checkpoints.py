@@ -5,7 +5,8 @@ import logging
 import math
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import closing
 from operator import itemgetter
 from typing import TypeVar
 
@@ -19,6 +20,7 @@ from jaxrl.errors import UserError
 from jaxrl.learner.optimizer import TrainState
 from jaxrl.models.transformer import Params
 from jaxrl.runs import damage
+from jaxrl.runs.checksums import checksums
 from jaxrl.runs.records import Record
 from jaxrl.runs.storage_errors import reading, writing
 
@@ -27,6 +29,14 @@ log = logging.getLogger("jaxrl")
 FORMAT = 1
 
 Tree = TypeVar("Tree")
+
+
+class DamagedCheckpoint(UserError):
+    """A checkpoint's arrays are not those that were saved."""
+
+    def __init__(self, checkpoint: epath.Path, cause: str) -> None:
+        super().__init__(f"{checkpoint} is damaged: {cause}. Use an earlier one, or restore a copy.")
+        self.cause = cause
 
 
 def saved_steps(run_dir: epath.Path) -> list[int]:
@@ -39,14 +49,17 @@ def saved_steps(run_dir: epath.Path) -> list[int]:
     return sorted(int(entry.name) for entry in whole)
 
 
-def resume_point(run_dir: epath.Path) -> epath.Path | None:
-    """Returns the newest whole checkpoint. Damaged ones after it move to `damaged/`, so hold the run's lock."""
+def resume_point(run_dir: epath.Path, load: Callable[[epath.Path], str] = lambda _: "") -> epath.Path | None:
+    """Returns the newest whole checkpoint. Damaged ones after it move to `damaged/`, so hold the run's lock.
+
+    `load` reads a checkpoint's arrays, and says what is wrong with them or returns "".
+    """
     damaged: dict[epath.Path, str] = {}
     for step in reversed(saved_steps(run_dir)):
         checkpoint = run_dir / "checkpoints" / str(step)
-        cause = damage_in(checkpoint)
-        if cause:
-            cause = damage_in(checkpoint)  # a fault in transit can look like damage, but will hardly do so twice
+        cause = damage_in(checkpoint) or load(checkpoint)
+        if cause:  # A fault in transit can look like damage, but will hardly do so twice.
+            cause = damage_in(checkpoint) or load(checkpoint)
         if cause:
             damaged[checkpoint] = cause
             continue
@@ -133,12 +146,14 @@ def _read_record(checkpoint: epath.Path) -> Record:
 
 
 def read_params(checkpoint: epath.Path, described: Params) -> Params:
-    """Reads the weights that `described` names, which may be only some."""
-    return read(checkpoint, "params", described)
+    """Reads the weights that `described` names, which may be only some, and checks them."""
+    params = read(checkpoint, "params", described)
+    verify(checkpoint, {"params": params})
+    return params
 
 
 def read_state(checkpoint: epath.Path, described: TrainState, prefix: str = "") -> TrainState:
-    """Reads the weights and Adam's moments, and the critic's if `described` has one."""
+    """Reads the weights and Adam's moments, and the critic's if `described` has one. `verify` them afterwards."""
     adam = optax.ScaleByAdamState(**read(checkpoint, f"{prefix}adam", described.adam._asdict()))
     critic = read_state(checkpoint, described.critic, "critic_") if described.critic else None
     return TrainState(read(checkpoint, f"{prefix}params", described.params), adam, critic)
@@ -147,8 +162,38 @@ def read_state(checkpoint: epath.Path, described: TrainState, prefix: str = "") 
 def read(checkpoint: epath.Path, item: str, described: Tree) -> Tree:
     """Reads one item, in the shapes and shardings of `described`. Each device reads its own shards, from any mesh's."""
     arguments = ocp.checkpoint_utils.construct_restore_args(described)
-    with reading(checkpoint), ocp.PyTreeCheckpointer() as reader:
-        return reader.restore(checkpoint / item, ocp.args.PyTreeRestore(described, arguments, partial_restore=True))
+    wanted = ocp.args.PyTreeRestore(described, arguments, partial_restore=True)
+    # Not through a Checkpointer, at whose barrier the other hosts would wait for one that has found damage.
+    with reading(checkpoint), closing(ocp.PyTreeCheckpointHandler()) as reader:
+        try:
+            return reader.restore(checkpoint / item, args=wanted)
+        except Exception as error:
+            if damage.is_undecodable(error):
+                raise DamagedCheckpoint(checkpoint, f"an array in {item}/ cannot be decoded") from error
+            raise
+
+
+def verify(checkpoint: epath.Path, items: Mapping[str, object]) -> None:
+    """Raises `DamagedCheckpoint` unless the arrays that were read have their checksums. All hosts call it together."""
+    for item, arrays in items.items():
+        check_checksums(checkpoint, item, checksums(arrays))
+
+
+def check_checksums(checkpoint: epath.Path, item: str, found: Mapping[str, int]) -> None:
+    """Compares checksums with the record's. A checkpoint that has none passes."""
+    stored = read_record(checkpoint).get("checksums", {}).get(item, {})
+    for name, checksum in found.items():
+        if stored.get(name, checksum) != checksum:
+            raise DamagedCheckpoint(checkpoint, f"{name} in {item}/ does not match its checksum")
+
+
+def damage_found_by(check: Callable[[], object]) -> str:
+    """Returns the cause if `check` raises `DamagedCheckpoint`, and otherwise ""."""
+    try:
+        check()
+    except DamagedCheckpoint as error:
+        return error.cause
+    return ""
 
 
 def items_of(state: TrainState, prefix: str = "") -> dict[str, object]:
@@ -189,7 +234,7 @@ class Saver:
     ) -> None:
         """Starts to write `items`, which are trees of arrays, and returns once those are in host memory."""
         self.wait()
-        record = {"format": FORMAT, **record}
+        record = {"format": FORMAT, **record, "checksums": {name: checksums(arrays) for name, arrays in items.items()}}
         if score is not None:
             record["score"] = score
         trees = {name: ocp.args.PyTreeSave(arrays) for name, arrays in items.items()}

@@ -1,6 +1,7 @@
 """Finds a checkpoint's missing and truncated files from its indexes, without reading its arrays."""
 
 import json
+import re
 from typing import Any
 
 import tensorstore as ts
@@ -8,6 +9,7 @@ from etils import epath
 
 # tensorstore's codes for a store that answered, but not with what was written. Others may pass, like a time-out.
 _LOST = ("NOT_FOUND", "OUT_OF_RANGE", "DATA_LOSS")
+_UNDECODABLE = re.compile(r"DATA_LOSS|ZSTD_\w+\(\) failed|Error decoding")
 
 
 class Damaged(Exception):
@@ -40,6 +42,11 @@ def check_items(checkpoint: epath.Path) -> None:
                 if str(error).startswith(_LOST):
                     raise Damaged(f"a file in {item}/ is missing or broken") from error
                 raise
+
+
+def is_undecodable(error: Exception) -> bool:
+    """Whether a read failed because the bytes of a chunk are not what was written."""
+    return bool(_UNDECODABLE.search(f"{error} {error.__cause__}"))
 
 
 def _check_arrays(files: ts.KvStore) -> None:

@@ -26,4 +26,5 @@ class Record(Description):
 
     format: int
     progress: dict[str, Any]  # the fields of the `Progress` of this kind of run
+    checksums: NotRequired[dict[str, dict[str, int]]]  # by item, and then by array
     score: NotRequired[float]  # by which an Atari run keeps its best checkpoint

@@ -1,10 +1,9 @@
 """The life cycle that the language loop and the Atari loop share.
 
     with Run(folder, config, Progress(), wording) as run:       # locks the folder
-        if checkpoint := run.latest_checkpoint():
-            run.resume(...)                                     # with the progress in its record
         run.describe(description)
-        ...                                                     # load the weights
+        if checkpoint := run.latest_checkpoint(load):           # `load` reads and checks the arrays
+            run.resume(...)                                     # with the progress in its record
         if not run.roll_back():
             run.log(...)
         while not run.finished:
@@ -107,9 +106,12 @@ class Run(Generic[Progress]):
         """Whether the run has trained since its last checkpoint."""
         return self.step > self._saved_step
 
-    def latest_checkpoint(self) -> epath.Path | None:
-        """Returns the newest whole checkpoint, and sets aside any damaged ones after it."""
-        return checkpoints.resume_point(self.folder.path)
+    def latest_checkpoint(self, load: Callable[[epath.Path], str] = lambda _: "") -> epath.Path | None:
+        """Returns the newest whole checkpoint, and sets aside any damaged ones after it.
+
+        `load` reads a checkpoint's arrays, and says what is wrong with them or returns "".
+        """
+        return checkpoints.resume_point(self.folder.path, load)
 
     def resume(self, progress: Progress) -> None:
         """Continues from a checkpoint's progress. The caller has checked that its settings fit."""

@@ -7,8 +7,9 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from etils import epath
 
@@ -50,6 +51,9 @@ class RunFolder:
 
     def lock(self) -> None:
         """Takes the folder for this job. A dead job loses it: the system frees its lock, or its lease lapses."""
+        # Orbax finds each host's files with a pattern that starts with the path. It then writes no index of them.
+        if not fnmatch.fnmatchcase(str(self.path), str(self.path)):
+            raise UserError(f"run_dir {self.path} has [ and ] in its path, so Orbax could not read its checkpoints.")
         locked = self._lock_file() if self._local else self._take_lease()
         if not locked:
             self.unlock()
@@ -100,22 +104,31 @@ class RunFolder:
 
     def metrics(self) -> Iterator[Line]:
         """Reads the lines of `metrics.jsonl`."""
-        file = self.path / "metrics.jsonl"
-        return map(json.loads, file.read_bytes().splitlines() if file.exists() else ())
+        return iter(self._read_log("metrics"))
 
     def write_responses(self, kind: str, step: int, records: Iterable[Mapping[str, object]]) -> None:
         """Writes a step's file in the folder `kind`, which is `trajectories` or `evaluations`."""
         self._replace(self.path / kind / f"step_{step:06d}.jsonl", json_lines(records))
 
     def _keep_until(self, step: int, name: str) -> int | None:
-        """Drops a log's lines after `step`, and a torn last one. Returns the step of the last line kept."""
+        """Drops a log's lines after `step`, and any that is damaged. Returns the step of the last line kept."""
         file = self.path / f"{name}.jsonl"
         if not file.exists():
             return None
-        whole = [line for line in file.read_bytes().splitlines(keepends=True) if line.endswith(b"\n")]
-        kept = [line for line in whole if json.loads(line)["step"] <= step]
-        self._replace(file, b"".join(kept))
-        return json.loads(kept[-1])["step"] if kept else None
+        kept = [line for line in self._read_log(name) if line["step"] <= step]
+        self._replace(file, json_lines(kept))
+        return kept[-1]["step"] if kept else None
+
+    def _read_log(self, name: str) -> list[dict[str, Any]]:
+        """Reads a log's whole lines. A host that crashes can leave a torn one, or NUL bytes in place of several."""
+        file = self.path / f"{name}.jsonl"
+        lines = []
+        for text in file.read_bytes().splitlines(keepends=True) if file.exists() else ():
+            with suppress(ValueError):
+                line = json.loads(text.rpartition(b"\0")[2])
+                if text.endswith(b"\n") and isinstance(line, dict) and "step" in line:
+                    lines.append(line)
+        return lines
 
     def _names(self) -> set[str]:
         try:
@@ -173,4 +186,6 @@ def with_nulls(line: Mapping[str, Value]) -> dict[str, Value | None]:
 
 
 def json_lines(records: Iterable[Mapping[str, object]]) -> bytes:
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()
+    """A lone surrogate, which a user's error text may hold, is written as JSON's own escape for it."""
+    text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    return text.encode(errors="backslashreplace")

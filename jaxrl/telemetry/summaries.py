@@ -186,4 +186,7 @@ def _attempt_record(attempt: Attempt, answer: str, tokenizer: "PreTrainedTokeniz
 
 def _mean(values: Iterable[float]) -> float | None:
     values = list(values)
-    return fmean(values) if values else None
+    try:
+        return fmean(values) if values else None
+    except OverflowError:  # of the sum of a user's huge numbers
+        return sum(value / len(values) for value in values)

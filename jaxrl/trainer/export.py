@@ -28,6 +28,7 @@ from jaxrl.models.transformer import Transformer
 from jaxrl.parallel.mesh import build_mesh
 from jaxrl.parallel.sharding import Layout
 from jaxrl.runs import checkpoints
+from jaxrl.runs.checksums import MODULUS, part_checksum
 from jaxrl.runs.damage import kvstore_spec
 from jaxrl.runs.run_folder import RunFolder
 
@@ -128,10 +129,14 @@ def _spill(checkpoint: epath.Path, name: str, file: Path) -> np.ndarray:
         stack = np.lib.format.open_memmap(file, "w+", np.float32, stored.shape)
         sizes = zip(stack.shape, stored.spec().to_json()["metadata"]["chunks"], strict=True)
         slices_by_axis = [[slice(i, min(i + step, size)) for i in range(0, size, step)] for size, step in sizes]
+        checksum = 0
         for chunk in itertools.product(*slices_by_axis):
-            stack[chunk] = stored[chunk].read().result()
+            values = stored[chunk].read().result()
+            stack[chunk] = values
+            checksum += int(part_checksum(values, [side.start for side in chunk], stack.shape))
     except ValueError as error:
         raise UserError(f"Cannot read {name} in {checkpoint}: {str(error)[:200]}") from error
+    checkpoints.check_checksums(checkpoint, "params", {name: checksum % MODULUS})
     return stack
 
 

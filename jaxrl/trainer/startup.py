@@ -11,6 +11,7 @@ from jaxrl.data.problems import load_problems
 from jaxrl.errors import StoppedWhenFinished, UserError
 from jaxrl.hosts.commands import Hosts, join
 from jaxrl.hosts.process import configure_process
+from jaxrl.hosts.remote import Remote
 from jaxrl.learner.auxiliary import check_auxiliary
 from jaxrl.learner.objectives import check_objective
 from jaxrl.planning import shapes
@@ -97,7 +98,7 @@ def _build_trainer(
 
     description = describe_run(config, base.pretrained.fingerprint(), problems.fingerprint)
     run = cleanup.enter_context(Run(folder, config, Progress(), WORDING))
-    start = _starting_checkpoint(run, description, config.steps, config.model.init_from)
+    initial_weights = _check_start(run, description, config.steps, config.model.init_from)
     announce_model(config.model, model)
     announce_prompt(config, tokenizer.decode(problems[0].tokens.tolist()))
     for each in held_out:
@@ -107,7 +108,12 @@ def _build_trainer(
     warn_if_too_large(config, model, packing, engine.embedded)
     run.describe(description, base.pretrained.folder)
     log.info("Loading the weights. The first evaluation and the first step also compile, which can take minutes.")
-    loop.run(hosts.worker.call(Worker.load_for_training, engine.embedded, packing.capacity, start, run.step > 0))
+    loop.run(hosts.worker.call(Worker.begin_training))
+    if checkpoint := run.latest_checkpoint(lambda checkpoint: loop.run(_load_checkpoint(hosts.worker, checkpoint))):
+        run.resume(Progress.of(checkpoints.read_record(checkpoint)))
+    else:
+        loop.run(hosts.worker.call(Worker.initialise, initial_weights))
+    loop.run(hosts.worker.call(Worker.finish_loading, engine.embedded, packing.capacity))
     is_logged = run.roll_back()
 
     runner = harness.runner(engine.sampler, chat, config.rollout.samples_per_prompt)
@@ -116,20 +122,26 @@ def _build_trainer(
     return Trainer(config, run, hosts, model, tokenizer, packing, engine.sampler, collector, evaluator), is_logged
 
 
-def _starting_checkpoint(run: Run[Progress], description: Description, steps: int, init_from: str) -> epath.Path | None:
-    """Returns the checkpoint to load: the run's own latest, which it then resumes, or else that of `init_from`."""
+def _check_start(run: Run[Progress], description: Description, steps: int, init_from: str) -> epath.Path | None:
+    """Refuses a run that cannot resume with these settings. For a new run, returns the checkpoint of `init_from`."""
     folder = run.folder
     if folder.description:
         resume.check_model(folder.description, description, f"run_dir {folder.path}")
     if checkpoint := run.latest_checkpoint():
         record = checkpoints.read_record(checkpoint)
         resume.check_resume(record, description, folder.path)
-        progress = Progress.of(record)
-        if progress.step > steps:
-            raise UserError(f"steps is {steps}, but {folder.path} has already trained {progress.step}.")
-        run.resume(progress)
-    elif init_from:
-        checkpoint = checkpoints.find(init_from)
-        resume.check_weights(checkpoints.read_record(checkpoint), description, checkpoint)
-        log.info("Starting from the weights of %s.", checkpoint)
+        if (trained := Progress.of(record).step) > steps:
+            raise UserError(f"steps is {steps}, but {folder.path} has already trained {trained}.")
+        return None
+    if not init_from:
+        return None
+    checkpoint = checkpoints.find(init_from)
+    resume.check_weights(checkpoints.read_record(checkpoint), description, checkpoint)
+    log.info("Starting from the weights of %s.", checkpoint)
     return checkpoint
+
+
+async def _load_checkpoint(worker: Remote[Worker], checkpoint: epath.Path) -> str:
+    """Has every host read its shards. Returns what is wrong with the arrays, or ""."""
+    causes = await worker.gather(Worker.read_checkpoint, checkpoint)
+    return max(causes) or await worker.call(Worker.verify_checkpoint, checkpoint)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 import jax
@@ -37,7 +37,7 @@ if TYPE_CHECKING:  # slow to import
 
 
 class Worker:
-    """One host's share of the weights, the embedded sampler and the checkpoints. Its first command is a `load_`.
+    """One host's share of the weights, the embedded sampler and the checkpoints.
 
     `cleanup` frees the devices' memory, ends the telemetry, and turns running out of memory into advice.
     """
@@ -49,19 +49,15 @@ class Worker:
         self._cleanup = cleanup
         self._run_dir = checkpoints.absolute(config.run_dir)
         self._phase = "initializing"
+        self._loaded: TrainState | None = None  # until the learner takes it
         self._publisher: Publisher | None = None
         self._engine: Engine | None = None
         cleanup.push(self._explain_out_of_memory)
         if config.model.dtype == "float32" and self.model.layout.platform != "cpu":
             self._set_matmul_precision("highest")  # the default rounds the operands
 
-    def load_for_training(
-        self, spec: SamplerSpec | None, capacity: int, start: epath.Path | None, resume: bool
-    ) -> None:
-        """Loads every model, and with `spec` builds the embedded sampler.
-
-        From the checkpoint `start` come the policy's weights, and with `resume` the optimiser and the critic too.
-        """
+    def begin_training(self) -> None:
+        """Starts the telemetry. Then comes `read_checkpoint` or `initialise`, and then `finish_loading`."""
         config = self.config
         if not (self._run_dir / "config.json").exists():
             raise UserError(
@@ -70,10 +66,31 @@ class Worker:
         self.monitor = self._cleanup.enter_context(MemoryMonitor(self._run_dir, config.telemetry.memory_period_ms))
         self.profiler = Profiler(self._run_dir, config.telemetry.profile_steps)
         self._cleanup.callback(self.profiler.stop)
-        if start and resume:
-            state = checkpoints.read_state(start, describe_state(self.model, config))
-        else:
-            state = self._initial_state(start)
+
+    def read_checkpoint(self, checkpoint: epath.Path) -> str:
+        """Reads this host's shards of the state. Returns what is wrong with them, or "". It waits for no other host."""
+
+        def read() -> None:
+            self._loaded = None  # first, so that two states are never held at once
+            self._loaded = checkpoints.read_state(checkpoint, describe_state(self.model, self.config))
+
+        return checkpoints.damage_found_by(read)
+
+    def verify_checkpoint(self, checkpoint: epath.Path) -> str:
+        """Compares the state that all hosts have read with its checksums. Returns what is wrong, or ""."""
+        assert self._loaded
+        return checkpoints.damage_found_by(partial(checkpoints.verify, checkpoint, checkpoints.items_of(self._loaded)))
+
+    def initialise(self, start: epath.Path | None) -> None:
+        """Makes a new run's state. The policy's weights come from the checkpoint `start`, or else the base model."""
+        self._loaded = self._initial_state(start)
+
+    def finish_loading(self, spec: SamplerSpec | None, capacity: int) -> None:
+        """Loads the other models, and with `spec` builds the embedded sampler."""
+        config = self.config
+        state = self._loaded
+        assert state
+        self._loaded = None
         described = describe_auxiliary(self.model, config)
         auxiliary = {role: self._read_auxiliary(role, params) for role, params in described.items()}
         self._build(spec, capacity, state, auxiliary)

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import logging
 import multiprocessing
 import resource
@@ -58,6 +59,11 @@ def faulty(response):
     while call == 16:
         time.sleep(0.01)
     return float("nan") if call == 32 else response.tokens[0] % 2
+
+def unruly(response):
+    if next(calls) == 0:
+        raise ValueError("half a character: " + chr(0xDC80))
+    return {"reward": response.tokens[0] % 2, "huge": 1.7e308}
 
 def interrupted(response):
     call = next(calls)
@@ -134,6 +140,26 @@ def test_a_reward_that_raises_hangs_or_gives_nan_costs_only_its_group(run, train
     assert "KeyError" in raised and "reward.timeout" in hung and "finite" in nan
     assert sum(record["status"] == "dropped_reward_error" for record in records) == 3 * 4
     assert all(line["groups/kept"] == 2 and not line["skipped_updates"] for line in tiny_runs.metrics(run)[3:])
+
+
+def test_a_lone_surrogate_and_a_huge_part_from_a_reward_are_logged(run, train):
+    train(0, steps=3, reward__name="faults.py:unruly", reward__retries=0)
+    (error,) = (each["error"] for each in tiny_runs.lines(run / "trajectories/step_000003.jsonl") if "error" in each)
+    assert "half a character: \udc80" in error
+    assert tiny_runs.metrics(run)[3]["reward/parts/huge"] == pytest.approx(1.7e308)
+
+
+def test_a_checkpoint_whose_array_has_changed_is_set_aside(run, train, capfd):
+    """The record is changed, since a tiny model's arrays lie inside indexes that have checksums of their own."""
+    train(0, steps=4)
+    wanted, file = tiny_runs.arrays(run, 4), run / "checkpoints/4/record/metadata"
+    record = json.loads(file.read_text())
+    record["checksums"]["params"]["norm.weight"] ^= 1
+    file.write_text(json.dumps(record))
+    assert cli.main(["export", "run", "out"]) == 1 and "does not match its checksum" in capfd.readouterr().err
+    (warning,) = train(0, steps=4)
+    assert "norm.weight in params/ does not match its checksum" in warning and "goes back to step 3" in warning
+    jax.tree.map(np.testing.assert_array_equal, tiny_runs.arrays(run, 4), wanted)
 
 
 def test_ctrl_c_saves_the_last_whole_step_while_a_reward_and_wandb_hang(run, train, monkeypatch, never):

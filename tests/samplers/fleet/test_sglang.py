@@ -170,11 +170,11 @@ def test_colocated_servers_and_trainer_take_turns(dense, task, tmp_path, monkeyp
 
     for name in ("XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR"):
         monkeypatch.setenv(name, "")
-    spy("load_for_training")
+    spy("finish_loading")
     spy("publish_to_store")
     spy("stage")
     assert train(dense, task, tmp_path, sglang__colocate=True, mesh__tensor=2, data__eval=task / "test.csv") == 0
-    assert seen.pop(0) == ("load_for_training", "releasing", "device")
+    assert seen.pop(0) == ("finish_loading", "releasing", "device")
     assert seen == ([("publish_to_store", "releasing", "pinned_host"), ("stage", "releasing", "device")] * 4)[:-1]
     assert re.findall(r"jaxrl: (rel|res|ver)", dense.log.read_text()[before:]) == ["rel", "res", "ver"] * 4
     assert max(column(tmp_path, "mismatch/max_logprob_gap")) < 1e-3
