@@ -4,7 +4,8 @@ import itertools
 import pickle
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import zmq
 from jax._src.distributed import global_state  # its key-value store has no public name
@@ -32,7 +33,7 @@ class Channel:
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.routing_id = str(index).encode()
         self._socket.router_mandatory = True
-        _connect(self._socket, index, timeout)
+        self.address = _connect(self._socket, index, timeout)
         # A socket belongs to one thread, so the others hand their messages to that one.
         self._handed_over = self._context.socket(zmq.PULL)
         self._handed_over.bind("inproc://outbox")
@@ -48,14 +49,17 @@ class Channel:
                 self.sent_bytes += sum(frame.nbytes for frame in frames)
                 self._outbox.send_multipart([str(host).encode(), *frames], copy=False)
 
-    def receive(self, seconds: float) -> tuple[int, object] | None:
-        """Returns a message and its sender. Returns None after `seconds`, or sooner."""
+    def send_from_receiver(self, host: int, message: object) -> None:
+        """A quicker `send`, for the receiving thread only."""
+        self._write([zmq.Frame(str(host).encode()), *map(zmq.Frame, _to_frames(message))])
+
+    def receive(self, seconds: float) -> Iterator[tuple[int, object]]:
+        """Yields every message that has arrived, with its sender. It waits for one for at most `seconds`."""
         readable, _, _ = zmq.select([self._handed_over, self._socket], [], [], seconds)
-        self._pass_on()
-        if self._socket not in readable:
-            return None
-        host, *frames = self._socket.recv_multipart(copy=False)
-        return int(host.bytes), _from_frames([frame.buffer for frame in frames])
+        if self._handed_over in readable:
+            self._pass_on()
+        for host, *frames in _waiting_on(self._socket):
+            yield int(host.bytes), _from_frames([frame.buffer for frame in frames])
 
     def close(self) -> None:
         """Sends what is left, for up to a second. The receiving thread must have ended."""
@@ -64,20 +68,28 @@ class Channel:
             self._context.destroy(linger=1000)
 
     def _pass_on(self) -> None:
-        while self._handed_over.poll(0):
-            frames = self._handed_over.recv_multipart(copy=False)
-            host = int(frames[0].bytes)
-            try:
-                self._socket.send_multipart(frames, copy=False)
-                self.unreachable.discard(host)
-            except zmq.ZMQError as error:
-                if error.errno != zmq.EHOSTUNREACH:
-                    raise
-                self.unreachable.add(host)
+        for frames in _waiting_on(self._handed_over):
+            self._write(frames)
+
+    def _write(self, frames: list[zmq.Frame]) -> None:
+        host = int(frames[0].bytes)
+        try:
+            self._socket.send_multipart(frames, copy=False)
+            self.unreachable.discard(host)
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            self.unreachable.add(host)
 
 
-def _connect(router: zmq.Socket, index: int, timeout: float) -> None:
-    """Has host 0 listen, and the others connect to it.
+def _waiting_on(source: zmq.Socket) -> Iterator[list[zmq.Frame]]:
+    with suppress(zmq.Again):
+        while True:
+            yield source.recv_multipart(zmq.NOBLOCK, copy=False)
+
+
+def _connect(router: zmq.Socket, index: int, timeout: float) -> str:
+    """Has host 0 listen, and the others connect to it. Returns that address.
 
     Messages are pickles, so strangers must stay out. A CURVE handshake needs the server's public key, which never
     crosses this socket. Host 0 makes a new one for each run, and gives it only to JAX's store.
@@ -95,11 +107,12 @@ def _connect(router: zmq.Socket, index: int, timeout: float) -> None:
         interface = socket.gethostbyname(host) if bind_host(host) else "*"
         port = router.bind_to_random_port(f"tcp://{interface}")
         store.key_value_set(entry, f"{port} {public_key.decode()}")
-    else:
-        leader_port, leader_key = store.blocking_key_value_get(entry, int(2000 * timeout)).split()
-        router.curve_serverkey = leader_key.encode()
-        router.reconnect_ivl = -1  # A broken connection may have lost a command, so it ends the run.
-        router.connect(f"tcp://{host}:{leader_port}")
+        return f"{host}:{port}"
+    leader_port, leader_key = store.blocking_key_value_get(entry, int(2000 * timeout)).split()
+    router.curve_serverkey = leader_key.encode()
+    router.reconnect_ivl = -1  # A broken connection may have lost a command, so it ends the run.
+    router.connect(f"tcp://{host}:{leader_port}")
+    return f"{host}:{leader_port}"
 
 
 def _to_frames(message: object) -> list[memoryview]:

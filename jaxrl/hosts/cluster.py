@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 
 import jax
 from jax._src.clusters import ClusterEnv  # JAX has no public way to ask what it would detect
+from jax.experimental import multihost_utils
 
 from jaxrl.config import HostsConfig
 from jaxrl.errors import UserError
@@ -58,6 +59,15 @@ def start(config: HostsConfig) -> None:
     if len(set(counts.values())) > 1:
         found = ", ".join(f"host {host} has {count}" for host, count in sorted(counts.items()))
         raise UserError(f"Every host needs the same number of devices, but {found}.")
+
+
+def wait_for_all_hosts(name: str) -> None:
+    """Ends a command that may take one host far longer than another, such as a download, on all hosts together.
+
+    The slower ones would otherwise count as stalled.
+    """
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(name)
 
 
 def bind_host(host: str) -> str:

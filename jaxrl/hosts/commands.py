@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 import jax
 
 from jaxrl.config import HostsConfig
+from jaxrl.errors import Stopped
 from jaxrl.hosts import cluster
 from jaxrl.hosts.allocator import keeping_freed_memory_on_cpu
 from jaxrl.hosts.links import Links
@@ -72,4 +73,10 @@ def join(config: HostsConfig, make_worker: Callable[[], Worker]) -> Iterator[Hos
     with hosts._thread, hosts._links:
         if not hosts.is_leader:
             hosts._follow()
-        yield hosts
+        # A command whose caller has been cancelled may still be running. The other hosts must stay until it ends.
+        try:
+            yield hosts
+        except Stopped:
+            hosts._thread.shutdown()
+            raise
+        hosts._thread.shutdown()

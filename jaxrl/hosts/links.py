@@ -24,6 +24,7 @@ from jaxrl.hosts.liveness import TICK_SECONDS, Liveness
 from jaxrl.hosts.remote import Command
 
 _SECONDS_TO_END = 5
+_SECONDS_TO_NOTICE = 2.5  # that a connection has closed
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Links:
             return
         if error and not isinstance(error, Stopped):
             if not isinstance(error, UserError):
-                time.sleep(4 * TICK_SECONDS + 0.5)  # if a collective failed because a host died, that is the message
+                time.sleep(_SECONDS_TO_NOTICE)  # if a collective failed because a host died, that is the message
                 traceback.print_exception(error)
             self._abort(f"{self._name(self.index)} failed: {error}")
         if self.index == 0:
@@ -134,25 +135,27 @@ class Links:
 
     def _listen(self) -> None:
         next_tick = 0.0
-        try:
-            while not self._is_closed:
-                if time.monotonic() >= next_tick:
-                    next_tick = time.monotonic() + TICK_SECONDS
-                    self._tick()
-                if received := self.channel.receive(max(0.0, next_tick - time.monotonic())):
-                    self._take(*received)
-        except Exception as error:
-            traceback.print_exc()
-            self._abort(f"{self._name(self.index)} could not read a message: {error}.")
+        while not self._is_closed:
+            try:
+                for host, message in self.channel.receive(max(0.0, next_tick - time.monotonic())):
+                    self._take(host, message)
+            except Exception as error:
+                traceback.print_exc()
+                self._abort_soon(f"{self._name(self.index)} could not read a message: {error}.")
+            if time.monotonic() >= next_tick:
+                self._tick()
+                next_tick = time.monotonic() + TICK_SECONDS
 
     def _tick(self) -> None:
         if self._is_ending:
             return
         if fault := self._liveness.tick(self.channel.unreachable):
             host, what = fault
-            self._abort_soon(f"{self._name(host)} {what}.")
-        for host in self._peers:
-            self.channel.send(host, _Heartbeat(self._machines[self.index], self.stop_signal))
+            advice = "" if self._all_joined.is_set() else f" Check that all hosts can reach {self.channel.address}."
+            self._abort_soon(f"{self._name(host)} {what}.{advice}")
+        if self._liveness.heartbeat_is_due:
+            for host in self._peers:
+                self.channel.send_from_receiver(host, _Heartbeat(self._machines[self.index], self.stop_signal))
 
     def _take(self, host: int, message: object) -> None:
         self._liveness.heard_from(host)

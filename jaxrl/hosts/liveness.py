@@ -8,6 +8,7 @@ import threading
 from collections.abc import Collection, Iterable
 
 TICK_SECONDS = 0.25
+_MOST_TICKS_PER_HEARTBEAT = 4
 
 
 class Liveness:
@@ -20,6 +21,8 @@ class Liveness:
     def __init__(self, peers: Iterable[int], timeout: float) -> None:
         self._limit = f"{timeout:g} s (hosts.timeout)"
         self._most_ticks = timeout / TICK_SECONDS
+        self._ticks = 0
+        self._ticks_per_heartbeat = max(1, min(_MOST_TICKS_PER_HEARTBEAT, int(self._most_ticks / 4)))
         self._silent_ticks = dict.fromkeys(peers, 0)
         self._joined: set[int] = set()
         self._lock = threading.Lock()  # Commands start and finish in another thread than the one that ticks.
@@ -29,6 +32,10 @@ class Liveness:
     @property
     def all_joined(self) -> bool:
         return len(self._joined) == len(self._silent_ticks)
+
+    @property
+    def heartbeat_is_due(self) -> bool:
+        return not self.all_joined or self._ticks % self._ticks_per_heartbeat == 0
 
     def heard_from(self, host: int) -> None:
         self._joined.add(host)
@@ -46,6 +53,7 @@ class Liveness:
 
     def tick(self, unreachable: Collection[int]) -> tuple[int, str] | None:
         """Returns a host that is at fault, if there is one, and what it has done."""
+        self._ticks += 1
         for host in self._silent_ticks:
             self._silent_ticks[host] += 1
             # Not at once, so that its last messages are read first. They may say why it went.

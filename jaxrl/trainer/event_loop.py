@@ -58,12 +58,9 @@ class ForegroundLoop(EventLoop):
     def run(self, coroutine: Coroutine[object, None, Result]) -> Result:
         task = self._loop.create_task(coroutine)
         try:
-            while not task.done():
-                with suppress(SystemExit):  # of a task that an episode started; it reaches whatever awaits that task
-                    self._loop.run_until_complete(task)
+            return self._loop.run_until_complete(task)
         finally:
             task.cancel()
-        return task.result()
 
 
 class BackgroundLoop(EventLoop):

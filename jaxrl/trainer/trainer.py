@@ -151,6 +151,7 @@ class Trainer:
         for batch in batches:
             parts = await asyncio.to_thread(split_by_host, batch, shards_of_hosts, self.model.layout)
             await self._worker.scatter(Worker.stage, parts)
+            del parts  # before the next are made; with routes, they can be gigabytes
         await self._enter_phase(step, "actor_update")
         updates = await self._worker.call(Worker.update)
         metrics = summaries.update_metrics(batches, updates)

@@ -1,5 +1,6 @@
 """Everything that touches the devices. Every host has one `Worker`, and runs the same commands on it."""
 
+import gc
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from etils import epath
 from jaxrl.config import Config
 from jaxrl.data.text import text_of
 from jaxrl.errors import UserError
+from jaxrl.hosts.cluster import wait_for_all_hosts
 from jaxrl.learner.auxiliary import AuxiliaryModels, AuxiliaryParams, weight_paths
 from jaxrl.learner.learner import Learner
 from jaxrl.learner.loss import Metrics as UpdateSums
@@ -66,15 +68,20 @@ class Worker:
         self.monitor = self._cleanup.enter_context(MemoryMonitor(self._run_dir, config.telemetry.memory_period_ms))
         self.profiler = Profiler(self._run_dir, config.telemetry.profile_steps)
         self._cleanup.callback(self.profiler.stop)
+        wait_for_all_hosts("begin_training")
 
     def read_checkpoint(self, checkpoint: epath.Path) -> str:
-        """Reads this host's shards of the state. Returns what is wrong with them, or "". It waits for no other host."""
+        """Reads this host's shards of the state. Returns what is wrong with them, or ""."""
 
         def read() -> None:
-            self._loaded = None  # first, so that two states are never held at once
+            # Two states may not fit, and the errors of a failed read hold on to its arrays.
+            self._loaded = None
+            gc.collect()
             self._loaded = checkpoints.read_state(checkpoint, describe_state(self.model, self.config))
 
-        return checkpoints.damage_found_by(read)
+        cause = checkpoints.damage_found_by(read)
+        wait_for_all_hosts("read_checkpoint")
+        return cause
 
     def verify_checkpoint(self, checkpoint: epath.Path) -> str:
         """Compares the state that all hosts have read with its checksums. Returns what is wrong, or ""."""
@@ -84,6 +91,7 @@ class Worker:
     def initialise(self, start: epath.Path | None) -> None:
         """Makes a new run's state. The policy's weights come from the checkpoint `start`, or else the base model."""
         self._loaded = self._initial_state(start)
+        wait_for_all_hosts("initialise")
 
     def finish_loading(self, spec: SamplerSpec | None, capacity: int) -> None:
         """Loads the other models, and with `spec` builds the embedded sampler."""

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 
 import jax
 import numpy as np
@@ -64,6 +65,12 @@ async def busy(hosts, seconds="8"):
 
 async def fault(hosts, action):
     await hosts.worker.scatter(Worker.act, [0, 0, 1000 if action == "hang" else action])
+
+
+async def abandon(hosts):
+    """Leaves the run while a command is still under way."""
+    with suppress(TimeoutError):
+        await asyncio.wait_for(hosts.worker.scatter(Worker.act, [2, 0.5]), 0.2)
 
 
 async def rows(hosts):

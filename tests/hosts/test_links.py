@@ -57,5 +57,9 @@ def test_each_host_is_sent_only_its_own_rows(start, count):
     assert result_of(start("rows", count)) == pytest.approx(1 - 1 / count, abs=0.02)
 
 
+def test_a_command_whose_caller_was_cancelled_ends_before_the_run_does(start):
+    assert result_of(start("abandon", count=2)) is None
+
+
 def test_a_stranger_cannot_connect(start):
     assert result_of(start("stranger", count=2)) == [False, False]

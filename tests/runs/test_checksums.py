@@ -11,7 +11,8 @@ from jaxrl.runs.checksums import MODULUS, checksums, part_checksum
 ARRAY = np.random.default_rng(0).normal(size=(4, 64, 48)).astype(np.float32)
 
 
-def test_a_checksum_is_the_same_on_any_mesh_and_from_any_parts():
+def test_a_checksum_is_the_same_on_any_mesh_and_from_any_parts(monkeypatch):
+    monkeypatch.setattr("jaxrl.runs.checksums._MOST_BYTES_FROM_HOST", 1000)
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]).reshape(-1, 1), ("a", "b"))
     placed = [jax.device_put(ARRAY, jax.NamedSharding(mesh, spec)) for spec in (jax.P("a"), jax.P(None, None, "a"))]
     in_host_memory = jax.device_put(placed[0], placed[0].sharding.with_memory_kind("pinned_host"))
