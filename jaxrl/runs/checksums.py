@@ -30,7 +30,7 @@ def part_checksum(part: ArrayLike, start: Sequence[int], shape: Sequence[int]) -
     return _sum_of_hashes(part, np.array(start, np.int32), tuple(shape))
 
 
-def _checksum(array: Array | np.ndarray) -> UInt32[ArrayLike, ""]:
+def _checksum(array: Array | np.ndarray) -> UInt32[Array, ""] | np.uint32:
     if isinstance(array, np.ndarray) or array.sharding.memory_kind != "pinned_host":
         return part_checksum(array, [0] * array.ndim, array.shape)
     # It was offloaded because the devices are full, so it visits them in small pieces.
