@@ -9,6 +9,7 @@ import pytest
 from jax.experimental.pallas import triton
 
 from jaxrl.flags import load_config
+from jaxrl.kernels.paged.gpu import JAX_HAS_KERNEL
 from jaxrl.models.families import read_architecture
 from jaxrl.models.transformer import Transformer
 from jaxrl.planning import shapes, tracing
@@ -96,7 +97,8 @@ def test_the_sampler_lowers_with_the_librarys_paged_attention(h100, monkeypatch,
     for name, traced in Devices(model, sampler_spec(config, model, 32768, (0,))).trace().items():
         program = traced.lower(lowering_platforms=(target,)).as_text()
         has_kernel = any(call in line and "paged_attention" in line for line in program.splitlines())
-        assert has_kernel == (name.startswith("decode") or (name, platform) == ("prefill", "tpu")), name
+        decodes_with_kernel = name.startswith("decode") and (platform == "tpu" or JAX_HAS_KERNEL)
+        assert has_kernel == (decodes_with_kernel or (name, platform) == ("prefill", "tpu")), name
 
 
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend")

@@ -1,16 +1,20 @@
-"""Paged attention on GPU. JAX's kernel takes one query for each sequence, so it decodes, and XLA prefills."""
+"""Paged attention on GPU. JAX's kernel takes one query for each sequence, so it decodes, and XLA prefills.
 
+JAX 0.12 no longer has that kernel. There XLA decodes too.
+"""
+
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas.ops.gpu.paged_attention import paged_attention
 from jaxtyping import Array, Float, Int
 
 from jaxrl.kernels.paged import tiled
 from jaxrl.kernels.paged.types import LayerCache, PagedBatch
 from jaxrl.parallel.sharding import Layout, round_up
 
+JAX_HAS_KERNEL = find_spec("jax.experimental.pallas.ops.gpu.paged_attention") is not None
 _ENOUGH_BLOCKS = 512  # thread blocks, to keep every multiprocessor busy
 _MOST_SPLITS = 16
 _BYTES_PER_TURN = 2**15  # of keys; with as many values, in two stages, they fit in shared memory
@@ -23,7 +27,8 @@ class Sequences(NamedTuple):
 
 def plan(batch: PagedBatch[Array], cache: LayerCache, layout: Layout) -> Sequences | tiled.Plan:
     dim = cache["keys"].shape[3]
-    if not batch.is_decoding or dim != pl.next_power_of_2(dim):  # as all of Triton's sizes must be
+    suits_triton = dim == pl.next_power_of_2(dim)
+    if not (JAX_HAS_KERNEL and batch.is_decoding and suits_triton):
         return tiled.plan(batch, cache, layout)
     return Sequences(batch.page_tables, jnp.where(batch.live, batch.positions + 1, 0))
 
@@ -37,6 +42,8 @@ def attend(
 ) -> Float[Array, "tokens heads dim"]:
     if isinstance(plan, tiled.Plan):
         return tiled.attend(queries, cache, kv_heads, plan, layout)
+    from jax.experimental.pallas.ops.gpu.paged_attention import paged_attention
+
     tokens, _, dim = queries.shape
     keys = cache["keys"]
     page_bytes = keys.shape[2] * dim * keys.dtype.itemsize
