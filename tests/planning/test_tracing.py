@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from importlib.util import find_spec
 
 import jax
 import pytest
@@ -89,8 +90,9 @@ def h100(monkeypatch):
 )
 def test_the_sampler_lowers_with_the_librarys_paged_attention(h100, monkeypatch, platform, target, call):
     if platform == "tpu":  # Mosaic asks which chip it is lowering for
-        monkeypatch.setattr("jax._src.pallas.mosaic.tpu_info.get_device_kind", lambda: "TPU v6 lite")
-        monkeypatch.setattr("jax._src.pallas.mosaic.tpu_info.get_num_device_cores", lambda: 1)
+        module = "jax._src.tpu_info" if find_spec("jax._src.tpu_info") else "jax._src.pallas.mosaic.tpu_info"
+        monkeypatch.setattr(f"{module}.get_device_kind", lambda: "TPU v6 lite")
+        monkeypatch.setattr(f"{module}.get_num_device_cores", lambda: 1)
     config = configure(mesh__expert=2, mesh__tensor=2, algorithm__routing_replay=True, rollout__top_k=20)
     model = shapes.build_model(config, dataclasses.replace(ARCH, layers=1))
     model = model.on(dataclasses.replace(model.layout, platform=platform))
