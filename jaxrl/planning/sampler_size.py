@@ -19,7 +19,7 @@ from jaxrl.telemetry.chips import GIB
 
 log = logging.getLogger("jaxrl")
 
-ENOUGH_CACHE = 1 / 8  # of what the slots would take at the longest length
+_ENOUGH_CACHE = 1 / 8  # of what the slots would take at the longest length
 # Beyond these, a wider pass is no faster for each token.
 _MOST_SLOTS = {"cpu": 64, "gpu": 256, "tpu": 256}
 _PREFILL_CHUNK = {"cpu": 128, "gpu": 2048, "tpu": 1024}
@@ -76,11 +76,16 @@ def sampler_spec(
     return dataclasses.replace(spec, pages=max(pages, _least_pages(spec)))
 
 
+def cache_is_small(spec: SamplerSpec) -> bool:
+    """Whether long responses would have to take turns for pages."""
+    return spec.pages < _ENOUGH_CACHE * spec.slots * spec.columns
+
+
 def announce_sampler(spec: SamplerSpec) -> None:
     """Logs the sampler's sizes, and warns if its cache will hold it back."""
     tokens = spec.pages * spec.page_size
     log.info("The sampler has %d slots and a cache of %s tokens on each data shard.", spec.slots, f"{tokens:,}")
-    if tokens < ENOUGH_CACHE * spec.slots * spec.longest_sequence:
+    if cache_is_small(spec):
         log.warning(
             "The sampler's cache holds only %d sequence(s) of the longest length, so long responses will take turns. "
             "Raise rollout.cache_gib, or let `jaxrl plan` find room.",

@@ -23,7 +23,7 @@ from jaxrl.parallel.sharding import round_up
 from jaxrl.planning import shapes
 from jaxrl.planning.estimate import Estimate, estimate, room_for_sampler
 from jaxrl.planning.hardware import GPUS_PER_NODE, Hardware
-from jaxrl.planning.sampler_size import ENOUGH_CACHE, sampler_spec
+from jaxrl.planning.sampler_size import cache_is_small, sampler_spec
 from jaxrl.planning.speed import update_seconds
 from jaxrl.samplers.embedded.spec import SamplerSpec
 from jaxrl.samplers.embedded.weights import sampling_layout
@@ -49,7 +49,7 @@ class Candidate:
     def has_small_cache(self) -> bool:
         """Whether the cache will keep many slots idle, even though most responses end far before the limit."""
         sampler = self.sampler
-        return sampler is not None and sampler.pages < ENOUGH_CACHE * sampler.slots * sampler.columns
+        return sampler is not None and cache_is_small(sampler)
 
 
 class _Placement(NamedTuple):
