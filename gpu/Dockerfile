@@ -3,7 +3,7 @@
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 
 RUN apt-get update \
-  && apt-get install --yes --no-install-recommends libnuma1 python3-dev python3-venv \
+  && apt-get install --yes --no-install-recommends libnuma1 python3-dev python3-venv tini \
   && rm -rf /var/lib/apt/lists/*
 
 # The image's own CUDA libraries would hide the newer ones that JAX and torch bring.
@@ -14,4 +14,5 @@ RUN UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 /opt/jaxrl/scripts/install /opt/jaxrl/.v
   && PIP_NO_CACHE_DIR=1 jaxrl install-sglang
 
 WORKDIR /workspace
-ENTRYPOINT ["/opt/jaxrl/gpu/launch"]
+# PID 1 ignores a signal that it has no handler for, and has to reap orphans. -s is for `docker run --init`.
+ENTRYPOINT ["tini", "-s", "--", "/opt/jaxrl/gpu/launch"]
