@@ -17,7 +17,7 @@ from jaxrl.kernels.flash import flash_attention
 from jaxrl.kernels.splash import splash_attention
 from jaxrl.parallel.sharding import Layout, row_order, spec
 
-# Every kernel's blocks divide a context chunk of a multiple of this many tokens.
+# A context chunk is a multiple of this many tokens. Every kernel relies on that to find the blocks that it can skip.
 ALIGNMENT = 128
 
 
@@ -25,14 +25,13 @@ class Kernel(NamedTuple):
     """A platform's attention over one row."""
 
     name: str
-    shares_prompts: bool  # whether several responses can attend to one copy of their prompt
     run: Callable[[Array, Array, Array, Array, Array, Layout], Array]  # with the arguments of `blockwise_attention`
 
 
 KERNELS = {
-    "cpu": Kernel("blockwise", True, blockwise_attention),
-    "gpu": Kernel("flash (Pallas on Triton)", True, flash_attention),
-    "tpu": Kernel("splash", False, splash_attention),
+    "cpu": Kernel("blockwise", blockwise_attention),
+    "gpu": Kernel("flash (Pallas on Triton)", flash_attention),
+    "tpu": Kernel("splash", splash_attention),
 }
 
 

@@ -1,20 +1,17 @@
-"""Attention on TPU: JAX's splash kernel, with a causal mask over the row and segment ids within it."""
+"""Attention on TPU: JAX's splash kernel, with block tables that are computed on the device from the row's mask."""
 
-import functools
-import math
-
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.experimental.pallas.ops.tpu import splash_attention as splash
-from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel import SplashAttentionKernel
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jaxrl.parallel.sharding import Layout, row_order
+from jaxrl.kernels.blockwise import visible_blocks
+from jaxrl.kernels.splash_mask import LANES, is_visible, splash
+from jaxrl.parallel.sharding import Layout
 
-_BLOCK = 1024
+# A row is padded to whole blocks, since a smaller block that divides it could overflow a core's 1 MiB of scalar memory.
+# For 128k queries and keys, a kernel's two tables take 32 KiB there. With blocks of 128 they would take 3 MiB.
+BLOCK = 1024
 
 
 def splash_attention(
@@ -25,61 +22,79 @@ def splash_attention(
     places: Int[Array, " queries"],
     layout: Layout,
 ) -> Float[Array, "queries heads dim"]:
-    """Attention of one context shard's queries, which lie at `places` in their row, over the keys of the whole row.
+    """Attention of one context shard's queries, which lie at `places` in their row, over the keys of the whole row."""
+    queries, _, head_dim = q.shape
+    block = min(BLOCK, 2 ** (queries.bit_length() - 1))
+    q = (q.astype(jnp.float32) * head_dim**-0.5).astype(q.dtype)
+    q, k, v = (_pad(x, block, 0).swapaxes(0, 1) for x in (q, k, v))
+    # An added query sees what the last one does, so its softmax is not empty. An added key is seen by none.
+    places = _pad(places, block, places[-1])
+    visible_until = _pad(visible_until, block, -1)
 
-    No prompt may be shared. The tokens of a sequence then have the same `visible_until`, which is their segment id.
+    visible = _blocks_with_a_visible_pair(places, visible_until, block)
+    key_blocks, visits_keys = _schedule(visible)
+    query_blocks, visits_queries = _schedule(visible.T)
+    by_query_block = _mask_info(key_blocks, visits_keys)
+    by_key_block = _mask_info(query_blocks.T, visits_queries.T)
+    kernel = splash.SplashAttentionKernel(
+        fwd_mask_info=by_query_block,
+        dq_mask_info=by_query_block,
+        dkv_mask_info=by_key_block,
+        block_sizes=splash.BlockSizes(
+            block_q=block,
+            block_kv=block,
+            block_kv_compute=min(block, 512),
+            block_q_dkv=block,
+            block_kv_dkv=block,
+            block_kv_dkv_compute=min(block, 512),
+            block_q_dq=block,
+            block_kv_dq=block,
+        ),
+        is_mqa=False,
+        save_residuals=False,
+        mask_value=splash.DEFAULT_MASK_VALUE,
+        attn_logits_soft_cap=None,
+        residual_checkpoint_name="attention",
+        mask_function=is_visible,
+        interpret=layout.interpret,
+    )
+    out = kernel(q, k, v, segment_ids=splash.SegmentIds(q=places, kv=visible_until))
+    return out.swapaxes(0, 1)[:queries]
+
+
+def _pad(x: Shaped[Array, " tokens *rest"], block: int, value: Int[Array, ""] | int) -> Shaped[Array, " padded *rest"]:
+    """Adds `value`s up to a whole number of blocks."""
+    return jnp.pad(x, [(0, -len(x) % block)] + [(0, 0)] * (x.ndim - 1), constant_values=value)
+
+
+def _blocks_with_a_visible_pair(
+    places: Int[Array, " queries"], visible_until: Int[Array, " keys"], block: int
+) -> Bool[Array, "query_blocks key_blocks"]:
+    """A block may span both chunks of a context shard, and must not count the keys between them. Its tiles never do."""
+    tiles = block // LANES
+    visible = visible_blocks(places, visible_until, LANES, LANES)
+    return visible.reshape(len(places) // block, tiles, -1, tiles).any((1, 3))
+
+
+def _schedule(visible: Bool[Array, "outer inner"]) -> tuple[Int[Array, "outer inner"], Bool[Array, "outer inner"]]:
+    """For each step of the kernel's inner loop, the block that it holds and whether it computes on it.
+
+    The kernel fetches a step ahead, and only when the block changes. So the idle steps come first and hold the first
+    visible block: they add no fetch, and the last step's arithmetic hides the first fetch of the next loop.
     """
-    row_kernel = _row_kernel(len(k), q.shape[1], layout.context, layout.interpret)
-    shard = lax.axis_index("context")
+    count = visible.shape[1]
+    blocks = jnp.sort(jnp.where(visible, jnp.arange(count), -1), axis=1)
+    computes = blocks >= 0
+    blocks = jnp.where(computes, blocks, visible.argmax(1, keepdims=True))
+    return blocks.astype(np.min_scalar_type(-count)), computes
 
-    def for_this_shard(info: MaskInfo | None) -> MaskInfo:
-        assert info is not None
-        fields = info._asdict()
-        fields["q_sequence"] = places
-        # The kernel's tables cover the whole row: [heads, query blocks, key blocks].
-        for name in ("data_next", "mask_next", "block_mask"):
-            table = fields[name]
-            if table is not None:
-                blocks = table.shape[1] // layout.context
-                fields[name] = lax.dynamic_slice_in_dim(table, shard * blocks, blocks, axis=1)
-        return MaskInfo(**fields)
 
-    kernel = SplashAttentionKernel(
-        for_this_shard(row_kernel.fwd_mask_info),
-        for_this_shard(row_kernel.dq_mask_info),
-        for_this_shard(row_kernel.dkv_mask_info),
-        **row_kernel.kwargs,
+def _mask_info(blocks: Int[Array, "query_steps key_steps"], computes: Bool[Array, "query_steps key_steps"]) -> MaskInfo:
+    """A schedule as the kernel takes it. All heads share it."""
+    return MaskInfo(
+        data_next=blocks[None],
+        block_mask=computes[None].astype(jnp.int8),
+        mask_next=None,
+        partial_mask_blocks=None,
+        q_sequence=None,
     )
-    segments = splash.SegmentIds(q=visible_until[places], kv=visible_until)
-    q = (q.astype(jnp.float32) * q.shape[-1] ** -0.5).astype(q.dtype)
-    out = kernel(q.swapaxes(0, 1), k.swapaxes(0, 1), v.swapaxes(0, 1), segment_ids=segments)
-    assert not isinstance(out, tuple)  # as it would be with residuals
-    return out.swapaxes(0, 1)
-
-
-@functools.cache
-def _row_kernel(row_length: int, heads: int, context: int, interpret: bool) -> SplashAttentionKernel:
-    """The kernel for a whole row, whose queries are in `row_order`."""
-    mask = splash.CausalMask((row_length, row_length))
-    mask.q_sequence = row_order(row_length, context).astype(np.int32)
-    block = math.gcd(row_length if context == 1 else row_length // (2 * context), _BLOCK)
-    sizes = splash.BlockSizes(
-        block_q=block,
-        block_kv=block,
-        block_kv_compute=min(block, 512),
-        block_q_dkv=block,
-        block_kv_dkv=block,
-        block_kv_dkv_compute=min(block, 512),
-        block_q_dq=block,
-        block_kv_dq=block,
-    )
-    with jax.ensure_compile_time_eval():
-        kernel = splash.make_splash_mha(
-            splash.MultiHeadMask([mask] * heads),
-            block_sizes=sizes,
-            head_shards=1,
-            q_seq_shards=context,
-            residual_checkpoint_name="attention",
-            interpret=interpret,
-        )
-        return jax.tree.map(np.asarray, kernel)

@@ -1,9 +1,18 @@
+import collections
+import dataclasses
+import math
+import re
+from importlib.util import find_spec
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
+from jax.experimental.pallas.ops.tpu import splash_attention as jax_splash
 
-from jaxrl.kernels.attention import KERNELS, packed_attention, reference_attention
+from jaxrl.kernels import splash
+from jaxrl.kernels.attention import packed_attention, reference_attention
 from jaxrl.kernels.blockwise import visible_blocks
 from jaxrl.parallel.sharding import row_order
 from tests import tiny
@@ -11,15 +20,15 @@ from tests import tiny
 ON_CPU = jax.default_backend() == "cpu"
 PLATFORMS = ["cpu", "gpu", "tpu"] if ON_CPU else [jax.default_backend()]
 ROW = 512
+on_cpu = pytest.mark.skipif(not ON_CPU, reason="needs many CPU devices")
 
 
-def inputs(platform, head_dim):
-    """Sequences that straddle blocks and shards, then padding. Where the kernel can, two of them share a prompt."""
+def inputs(head_dim):
+    """Sequences that straddle blocks and shards, then padding. Two of them share a prompt."""
     until = np.arange(ROW, dtype=np.int32)
     for start, end in [(0, 70), (70, 71), (71, 300), (300, 490)]:
         until[start:end] = end - 1
-    if KERNELS[platform].shares_prompts:
-        until[71:150] = 489
+    until[71:150] = 489
     rng = np.random.default_rng(0)
     return [rng.normal(size=(ROW, heads, head_dim)).astype(np.float32) for heads in (4, 2, 2, 4)], until
 
@@ -30,7 +39,7 @@ def with_gradients(attend, q, k, v, d_out):
 
 
 def kernel_results(layout, arrays, until):
-    order = row_order(ROW, layout.context)
+    order = row_order(len(until), layout.context)
     run = jax.jit(lambda *arrays: with_gradients(lambda *qkv: packed_attention(*qkv, until[order], layout), *arrays))
     results = run(*(jnp.asarray(x[order], layout.dtype) for x in arrays))
     return [np.asarray(x, np.float32)[np.argsort(order)] for x in results]
@@ -42,7 +51,7 @@ def kernel_results(layout, arrays, until):
     [({}, "float32", 24), ({}, "bfloat16", 128), *[({"context": 2, "tensor": 2}, "float32", 16)] * ON_CPU],
 )
 def test_outputs_and_gradients_match_the_reference(platform, mesh, dtype, head_dim):
-    arrays, until = inputs(platform, head_dim)
+    arrays, until = inputs(head_dim)
     wanted = with_gradients(lambda *qkv: reference_attention(*qkv, until), *arrays)
     got = kernel_results(tiny.layout(platform=platform, dtype=dtype, **mesh), arrays, until)
     tiny.assert_close(got, list(wanted), 1e-5 if dtype == "float32" else 3e-2)
@@ -50,7 +59,7 @@ def test_outputs_and_gradients_match_the_reference(platform, mesh, dtype, head_d
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_changing_one_sequence_or_the_padding_leaves_the_others_alone(platform):
-    arrays, until = inputs(platform, 16)
+    arrays, until = inputs(16)
     changed = np.zeros(ROW, bool)
     changed[150:300] = changed[490:] = True
     layout = tiny.layout(platform=platform)
@@ -61,7 +70,7 @@ def test_changing_one_sequence_or_the_padding_leaves_the_others_alone(platform):
 
 
 def test_the_reference_is_causal_attention():
-    (q, k, v, _), _ = inputs("cpu", 16)
+    (q, k, v, _), _ = inputs(16)
     wanted = jax.nn.dot_product_attention(q, k, v, is_causal=True)
     tiny.assert_close(reference_attention(q, k, v, np.full(ROW, ROW - 1)), wanted, 1e-5)
 
@@ -79,3 +88,130 @@ def test_blockwise_memory_grows_with_the_row_and_not_its_square():
         return jax.jit(loss).lower(x, x, x, until).compile().memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(16384) < 16384**2 / 8
+
+
+def packed_row(length, groups, *, share=True):
+    """`visible_until` for groups of (prompt length, response lengths), as many responses as fit, and then padding."""
+    if not share:
+        groups = [(0, [prompt + response]) for prompt, responses in groups for response in responses]
+    until = np.arange(length, dtype=np.int32)
+    start = 0
+    for prompt, responses in groups:
+        ends = start + prompt + np.cumsum(responses)
+        for end in ends[ends <= length][::-1]:
+            until[start + prompt : end] = end - 1
+        if ends[0] <= length:
+            until[start : start + prompt] = ends[ends <= length][-1] - 1
+        start = ends[-1]
+    return until
+
+
+@on_cpu
+@pytest.mark.parametrize(("length", "context", "block"), [(1280, 1, 128), (1536, 2, 512), (1280, 1, 1024)])
+def test_splash_matches_the_reference_where_it_skips_blocks(monkeypatch, length, context, block):
+    """With 512 a block spans a shard's two chunks. With 1024 the kernel slices its blocks. Both need padding."""
+    monkeypatch.setattr(splash, "BLOCK", block)
+    until = packed_row(length, [(3, [5, 1, 20]), (150, [290, 2, 300, 140]), (0, [70]), (40, [100, 90])])
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=(length, heads, 16)).astype(np.float32) for heads in (4, 2, 2, 4)]
+    wanted = jax.jit(lambda *arrays: with_gradients(lambda *qkv: reference_attention(*qkv, until), *arrays))(*arrays)
+    tiny.assert_close(kernel_results(tiny.layout(platform="tpu", context=context), arrays, until), list(wanted), 1e-5)
+
+
+def splash_tables(monkeypatch, layout, rows):
+    """For each row, {(kernel, shard): (data_next, block_mask)} as `pallas_call` gets them. No kernel runs."""
+    tables = {}
+
+    def pallas_call(_, *, name, out_shape, **__):
+        def record(shard, data_next, block_mask):
+            tables[name.split("_")[2], int(shard)] = np.array(data_next[0]), np.array(block_mask[0])
+
+        def call(data_next, block_mask, *_):
+            jax.debug.callback(record, jax.lax.axis_index("context"), data_next, block_mask)
+            return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), out_shape)
+
+        return call
+
+    monkeypatch.setattr(pl, "pallas_call", pallas_call)
+    x = jnp.zeros((len(rows[0]), 1, 2))  # of a shape that no other test has, since JAX keeps this trace
+    run = jax.jit(lambda x, until: with_gradients(lambda *qkv: packed_attention(*qkv, until, layout), x, x, x, x))
+    compiled = run.lower(x, rows[0]).compile()  # once, for all masks
+    for until in rows:
+        tables.clear()
+        jax.block_until_ready(compiled(x, until[row_order(len(until), layout.context)]))
+        jax.effects_barrier()
+        yield tables
+
+
+def blocks_of_the_plain_mask(places, until, block):
+    """Whether each block of the mask holds a visible pair."""
+    keys = np.arange(len(until), dtype=np.uint16)
+    until = until.astype(np.uint16)
+    stripes = np.split(places.astype(np.uint16)[:, None], range(block, len(places), block))
+    seen = [((keys <= queries) & (queries <= until)).any(0) for queries in stripes]
+    return np.logical_or.reduceat(seen, range(0, len(keys), block), axis=1)
+
+
+@on_cpu
+@pytest.mark.parametrize(("length", "context"), [(32768, 1), (32768, 4), (11 * 128 * 8, 4)])
+def test_splash_visits_and_fetches_only_the_blocks_that_hold_a_visible_pair(monkeypatch, length, context):
+    groups = [(200, [2048] * 8)] * 2
+    rows = {"shared": packed_row(length, groups), "plain": packed_row(length, groups, share=False)}
+    layout = tiny.layout(platform="tpu", context=context)
+    shards = row_order(length, context).reshape(context, -1)
+    for name, tables in zip(rows, splash_tables(monkeypatch, layout, list(rows.values())), strict=True):
+        counts = collections.Counter()
+        for shard, places in enumerate(shards):
+            needed = blocks_of_the_plain_mask(places, rows[name], splash.BLOCK)
+            counts["needed"] += int(needed.sum())
+            for kernel in ("fwd", "dq", "dkv"):
+                # One row for each run of the kernel's inner loop.
+                loops = [x.T if kernel == "dkv" else x for x in (*tables[kernel, shard], needed)]
+                for held, computes, wanted in zip(*loops, strict=True):
+                    counts[kernel] += int(np.count_nonzero(computes))
+                    np.testing.assert_array_equal(held[computes > 0], np.flatnonzero(wanted))
+                    fetches = 1 + np.count_nonzero(np.diff(held))
+                    assert fetches == max(1, wanted.sum())
+        print(name, dict(counts))
+
+
+@pytest.mark.parametrize(("length", "sequence"), [(32768, 2300), (32768, 300), (8192, 8192)])
+def test_a_plan_counts_the_keys_that_splash_scores(length, sequence):
+    until = np.minimum(np.arange(length) // sequence * sequence + sequence, length) - 1
+    blocks = visible_blocks(np.arange(length), until, splash.BLOCK, splash.BLOCK)
+    planned = tiny.model(platform="tpu").family.keys_scored(length, sequence)
+    assert planned == pytest.approx(int(blocks.sum()) / len(blocks) * splash.BLOCK, rel=0.2)
+
+
+@on_cpu
+@pytest.mark.parametrize(("length", "context"), [(131072, 4), (131072 + 128, 1)])
+def test_splash_lowers_for_tpu_with_small_tables_and_no_array_of_queries_by_keys(monkeypatch, length, context):
+    module = "jax._src.tpu_info" if find_spec("jax._src.tpu_info") else "jax._src.pallas.mosaic.tpu_info"
+    monkeypatch.setattr(f"{module}.get_device_kind", lambda: "TPU v6 lite")  # Mosaic asks which chip it is lowering for
+    monkeypatch.setattr(f"{module}.get_num_device_cores", lambda: 1)
+    layout = dataclasses.replace(tiny.layout(dtype="bfloat16", context=context), platform="tpu")
+    q, k = (jax.ShapeDtypeStruct((length, heads, 128), jnp.bfloat16) for heads in (8, 2))
+    run = jax.jit(lambda q, k, until: with_gradients(lambda *qkv: packed_attention(*qkv, until, layout), q, k, k, q))
+    program = run.trace(q, k, jax.ShapeDtypeStruct((length,), jnp.int32)).lower(lowering_platforms=("tpu",)).as_text()
+
+    def sizes(text):
+        """The bytes of each array that is named in `text`."""
+        arrays = re.findall(r"tensor<([\dx]+)x[a-z]+(\d+)>", text)
+        return [math.prod(map(int, shape.split("x"))) * math.ceil(int(bits) / 8) for shape, bits in arrays]
+
+    for kernel in ("splash_mha_fwd", "splash_mha_dq", "splash_mha_dkv"):
+        (call,) = (line for line in program.splitlines() if "tpu_custom_call" in line and kernel in line)
+        assert sum(sizes(call.rpartition(" : (")[2])[:2]) < 64 * 1024  # of a core's 1 MiB of scalar memory
+    assert max(sizes(program)) < 1.01 * 4 * q.size  # the queries in float32
+
+
+@on_cpu
+def test_jaxs_own_splash_is_left_as_it_was():
+    (q, _, _, v), _ = inputs(16)
+    q, v = q[:128, :1], v[:128, :1]
+    until = np.repeat([49, 127], [50, 78])
+    kernel = jax_splash.make_splash_mha_single_device(
+        jax_splash.MultiHeadMask([jax_splash.CausalMask((128, 128))]), interpret=True
+    )
+    got = kernel(*(x.swapaxes(0, 1) for x in (q / 4, q, v)), jax_splash.SegmentIds(until, until))
+    tiny.assert_close(got.swapaxes(0, 1), reference_attention(q, q, v, until), 1e-5)

@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxrl.kernels import splash
 from jaxrl.kernels.attention import KERNELS, packed_attention
 from jaxrl.kernels.fusion import computed_once
 from jaxrl.kernels.paged.attention import PagedAttention, describe_pages
@@ -52,11 +53,11 @@ class Block(nnx.Module):
 class Standard(Family[Block]):
     """Full causal attention with a rotary embedding, and a SwiGLU feed-forward layer."""
 
+    shares_prompts = True
+
     def __init__(self, arch: Architecture, layout: Layout) -> None:
         super().__init__(arch, layout)
-        kernel = KERNELS[layout.platform]
-        self.attention_kernel = kernel.name
-        self.shares_prompts = kernel.shares_prompts
+        self.attention_kernel = KERNELS[layout.platform].name
 
     @classmethod
     def unsupported_features(cls, hf: "transformers.PreTrainedConfig") -> dict[str, bool]:
@@ -118,5 +119,7 @@ class Standard(Family[Block]):
         return float((positions + 1).sum(dtype=np.int64))
 
     def keys_scored(self, row_length: int, sequence_length: int) -> float:
-        # Splash skips only the blocks above the diagonal; the other kernels skip those between sequences too.
-        return (row_length if self.layout.platform == "tpu" else sequence_length) / 2
+        # Only splash's blocks are large enough to count. A block of queries scores its own block of keys, and goes
+        # back to the start of its first sequence, which lies half a sequence earlier and halfway through a block.
+        block = splash.BLOCK if self.layout.platform == "tpu" else 0
+        return min(sequence_length / 2 + 1.5 * block, (row_length + block) / 2)
