@@ -210,7 +210,7 @@ class MemoryConfig:
     remat: Literal["full", "attention", "offload", "none"] = setting(
         "full", "What a layer keeps for the backward pass; see [scaling](scaling.md#memory)."
     )
-    share_prompts: bool = setting(True, "Compute a group's prompt once, where the attention kernel can.")
+    share_prompts: bool = setting(True, "Compute a group's prompt once. DeepSeek-V4 never does.")
     offload_optimizer: bool = setting(False, "Keep Adam's state in host memory.")
     offload_frozen: bool = setting(False, "Keep the reference, the teacher and LoRA's base weights in host memory.")
 
