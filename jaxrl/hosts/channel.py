@@ -14,6 +14,7 @@ from jaxrl.hosts.cluster import bind_host
 
 _MOST_IO_THREADS = 16
 _LEAST_UNCOPIED_BYTES = 2**16  # a smaller array costs less to copy than to send as a frame of its own
+_SECONDS_TO_NOTICE = 5  # ample for a heartbeat to be sent, and for the next to find the connection dropped
 _run_numbers = itertools.count()  # A key of JAX's store can be set only once, and a process may hold several runs.
 
 
@@ -33,6 +34,10 @@ class Channel:
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.routing_id = str(index).encode()
         self._socket.router_mandatory = True
+        # A machine that vanishes closes no connection. The kernel drops this one before the host would count as silent,
+        # which leaves that word for a stuck process, whose machine still acknowledges what it is sent.
+        unacknowledged_seconds = max(timeout - _SECONDS_TO_NOTICE, timeout / 2)
+        self._socket.tcp_maxrt = int(min(1000 * unacknowledged_seconds, 2**31 - 1))
         self.address = _connect(self._socket, index, timeout)
         # A socket belongs to one thread, so the others hand their messages to that one.
         self._handed_over = self._context.socket(zmq.PULL)

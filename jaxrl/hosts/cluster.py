@@ -2,9 +2,11 @@
 
 import math
 import socket
+import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
+from typing import NoReturn
 
 import jax
 from jax._src.clusters import ClusterEnv  # JAX has no public way to ask what it would detect
@@ -12,12 +14,14 @@ from jax.experimental import multihost_utils
 
 from jaxrl.config import HostsConfig
 from jaxrl.errors import UserError
+from jaxrl.hosts.exit_status import HOST_MISSING
 
 
 def start(config: HostsConfig) -> None:
     """Waits for all hosts, and makes them one JAX cluster. A later run in the same process uses that cluster again.
 
     The coordinator `auto` takes the cluster from a TPU pod's, Slurm's or Open MPI's environment.
+    If a host does not come in time, this process exits with `HOST_MISSING`.
     """
     if not config.coordinator:
         if jax.process_count() > 1:
@@ -30,9 +34,7 @@ def start(config: HostsConfig) -> None:
     count = config.count
     index = config.index
     if address == "auto":
-        address, count, index, _ = ClusterEnv.auto_detect_unset_distributed_params(
-            None, count, index, None, None, seconds
-        )
+        address, count, index = _detect(count, index, seconds)
     if not address or count is None or index is None:
         raise UserError("hosts.coordinator=auto found no cluster. Give `host:port`, hosts.count and hosts.index.")
     host, _, port = address.rpartition(":")
@@ -78,6 +80,17 @@ def bind_host(host: str) -> str:
     return host if host == "localhost" or host.startswith("127.") else ""
 
 
+def _detect(count: int | None, index: int | None, seconds: int) -> tuple[str | None, int | None, int | None]:
+    """Returns host 0's address, the number of hosts and this host's index, as far as the environment has them."""
+    try:
+        return ClusterEnv.auto_detect_unset_distributed_params(None, count, index, None, None, seconds)[:3]
+    except RuntimeError as error:
+        # On GKE, host 0's name resolves only once its pod has a machine.
+        if not str(error).startswith("Failed to recognize coordinator address"):
+            raise
+        _give_up(f"Host 0 did not appear within {seconds} s (hosts.timeout). {error}.")
+
+
 def _wait_for_check_ins(address: tuple[str, int], count: int, timeout: float) -> int:
     """Waits for every other process. Returns the number of machines that they all run on."""
     deadline = time.monotonic() + timeout
@@ -114,11 +127,19 @@ def _check_in(address: tuple[str, int], index: int, timeout: float) -> int:
             if reply := connection.makefile(errors="replace").read():
                 return _machine_count(reply)
         time.sleep(0.2)
-    raise UserError(f"Host 0 did not answer at {address[0]}:{address[1]} within {timeout:g} s (hosts.timeout).")
+    _give_up(f"Host 0 did not answer at {address[0]}:{address[1]} within {timeout:g} s (hosts.timeout).")
 
 
 def _machine_count(reply: str) -> int:
-    """Reads host 0's reply, which is that number or else an error's message."""
-    if not reply.isdecimal():
-        raise UserError(reply)
-    return int(reply)
+    """Reads host 0's reply, which is that number or else names the hosts that are late."""
+    if reply.isdecimal():
+        return int(reply)
+    if reply.startswith("Host "):
+        _give_up(reply)
+    raise UserError(f"Something other than host 0 answers at hosts.coordinator: {reply[:80]!r}.")
+
+
+def _give_up(message: str) -> NoReturn:
+    """Exits, as a host does that loses another later on, so that a user's script has the same status too."""
+    print(f"Error: {message}", file=sys.stderr, flush=True)
+    sys.exit(HOST_MISSING)

@@ -36,7 +36,11 @@ class Hosts(Generic[Worker]):
         return self._links.stop_signal
 
     def catching_stop_signals(self) -> AbstractContextManager[None]:
-        """While this is entered, a stop signal to this process only sets `stop_signal`, on every host."""
+        """While this is entered, a stop signal to this process only sets `stop_signal`, on every host.
+
+        Until host 0 has entered it, a stop signal to any host ends the run at once.
+        """
+        self._links.has_work_to_save = True
         return catching_stop_signals(self._links.request_stop)
 
     async def _broadcast(self, command: Command) -> object:

@@ -20,6 +20,7 @@ from jax._src.distributed import global_state
 
 from jaxrl.errors import Stopped, UserError
 from jaxrl.hosts.channel import Channel
+from jaxrl.hosts.exit_status import FAILED, HOST_MISSING
 from jaxrl.hosts.liveness import TICK_SECONDS, Liveness
 from jaxrl.hosts.remote import Command
 
@@ -57,6 +58,7 @@ class _Abort:
     """Every process must exit at once."""
 
     message: str
+    status: int
 
 
 class Links:
@@ -64,6 +66,7 @@ class Links:
 
     def __init__(self, timeout: float) -> None:
         self.stop_signal = 0
+        self.has_work_to_save = False  # on host 0; until then, a stop signal to any host ends them all at once
         # Not `jax.process_index()`: a TPU pod numbers its hosts anew, and host 0 must be at the coordinator.
         self.index = global_state.process_id
         self._timeout = timeout
@@ -150,9 +153,9 @@ class Links:
         if self._is_ending:
             return
         if fault := self._liveness.tick(self.channel.unreachable):
-            host, what = fault
             advice = "" if self._all_joined.is_set() else f" Check that all hosts can reach {self.channel.address}."
-            self._abort_soon(f"{self._name(host)} {what}.{advice}")
+            status = HOST_MISSING if fault.has_gone else FAILED
+            self._abort_soon(f"{self._name(fault.host)} {fault.what}.{advice}", status)
         if self._liveness.heartbeat_is_due:
             for host in self._peers:
                 self.channel.send_from_receiver(host, _Heartbeat(self._machines[self.index], self.stop_signal))
@@ -165,7 +168,7 @@ class Links:
             case _Heartbeat(machine, stop_signal):
                 self._machines[host] = machine
                 if stop_signal:
-                    self.request_stop(stop_signal)
+                    self._take_stop(host, stop_signal)
             case _Answer(result):
                 self._liveness.finished_command(host)
                 self._answers.put((host, result))
@@ -176,22 +179,27 @@ class Links:
                 if stop_signal:
                     self.request_stop(stop_signal)
                 self._inbox.put(message)
-            case _Abort(cause):
-                self._abort_soon(cause)
+            case _Abort(cause, status):
+                self._abort_soon(cause, status)
+
+    def _take_stop(self, host: int, signal_number: int) -> None:
+        self.request_stop(signal_number)
+        if self.index == 0 and not self.has_work_to_save and not self._is_ending:
+            self._abort_soon(f"{self._name(host)} was told to stop, with nothing to save.", 128 + signal_number)
 
     def _name(self, host: int) -> str:
         return f"Host {host} ({self._machines[host]})" if host in self._machines else f"Host {host}"
 
-    def _abort_soon(self, message: str) -> None:
+    def _abort_soon(self, message: str, status: int = FAILED) -> None:
         """Aborts in another thread, because this one has to pass the message on."""
-        threading.Thread(target=self._abort, args=(message,), daemon=True).start()
+        threading.Thread(target=self._abort, args=(message, status), daemon=True).start()
 
-    def _abort(self, message: str) -> NoReturn:
-        """Prints the message, and ends this process and its peers'."""
+    def _abort(self, message: str, status: int = FAILED) -> NoReturn:
+        """Prints the message, and ends this process and its peers' with the status."""
         self._aborting.acquire()  # never released: the first cause is the one reported
         print(f"Error: {message} Exiting; start all hosts again to resume.", file=sys.stderr, flush=True)
         for host in self._peers:
-            self.channel.send(host, _Abort(message))
-        # The others must hear the cause before JAX's coordinator goes. Once it has gone, JAX aborts them.
-        time.sleep(0.5)
-        os._exit(1)
+            self.channel.send(host, _Abort(message, status))
+        # The others must hear the cause and exit before JAX's coordinator goes, or JAX ends them with its own status.
+        time.sleep(1.0 if self.index == 0 else 0.5)
+        os._exit(status)

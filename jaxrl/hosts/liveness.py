@@ -6,9 +6,16 @@ for a host whose Python is stuck.
 
 import threading
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 TICK_SECONDS = 0.25
 _MOST_TICKS_PER_HEARTBEAT = 4
+
+
+class Fault(NamedTuple):
+    host: int
+    what: str  # it has done
+    has_gone: bool = False  # or else it is still there, but stuck
 
 
 class Liveness:
@@ -51,20 +58,20 @@ class Liveness:
             self._working.discard(host)
             self._ticks_since_first_finished = self._ticks_since_first_finished or 0
 
-    def tick(self, unreachable: Collection[int]) -> tuple[int, str] | None:
-        """Returns a host that is at fault, if there is one, and what it has done."""
+    def tick(self, unreachable: Collection[int]) -> Fault | None:
+        """Returns a host's fault, if there is one."""
         self._ticks += 1
         for host in self._silent_ticks:
             self._silent_ticks[host] += 1
             # Not at once, so that its last messages are read first. They may say why it went.
             if host in unreachable and host in self._joined and self._silent_ticks[host] > 2:
-                return host, "has gone: its connection closed"
+                return Fault(host, "has gone: its connection closed", has_gone=True)
             if self._silent_ticks[host] > self._most_ticks + 1:
-                return host, f"has been silent for {self._limit}"
+                return Fault(host, f"has been silent for {self._limit}")
         with self._lock:
             if not self._working or self._ticks_since_first_finished is None:
                 return None
             self._ticks_since_first_finished += 1
             if self._ticks_since_first_finished > self._most_ticks + 4:  # later, so that a silent host is named first
-                return min(self._working), f"has been behind the others for {self._limit}"
+                return Fault(min(self._working), f"has been behind the others for {self._limit}")
         return None

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -14,6 +15,7 @@ import zmq
 from jax._src.distributed import global_state
 
 from jaxrl.config import HostsConfig, MeshConfig
+from jaxrl.errors import UserError
 from jaxrl.hosts.commands import join
 from jaxrl.learner.host_rows import split_by_host, to_devices
 from jaxrl.learner.packing import Batch
@@ -37,6 +39,15 @@ class Worker:
     def act(self, action):
         if action == "die":
             os.kill(os.getpid(), signal.SIGKILL)
+        if action == "stop":
+            os.kill(os.getpid(), signal.SIGTERM)
+            action = 1000  # as a long load of the weights
+        if action == "raise":
+            raise UserError("It is broken.")
+        if action == "unplug":
+            assert os.environ["OWN_NETWORK"], "only in a network namespace of the test's own"
+            subprocess.run(["ip", "link", "set", "lo", "down"], check=True)
+            action = 1000
         if action == "freeze":
             os.kill(os.getpid(), signal.SIGSTOP)
         time.sleep(action)
@@ -53,7 +64,7 @@ class Worker:
         return True
 
 
-async def busy(hosts, seconds="8"):
+async def busy(hosts, seconds="6"):
     """Short commands of uneven length, without a break."""
     random, end, commands = np.random.default_rng(0), time.monotonic() + float(seconds), 0
     while time.monotonic() < end:
@@ -100,8 +111,7 @@ async def stranger(hosts):
     return succeeded
 
 
-if __name__ == "__main__":
-    scenario, port, count, index, timeout = sys.argv[1:]
+def main(scenario, port, count, index, timeout):
     name, *arguments = scenario.split(":")
     # Hosts start at different times on a busy machine, so only what follows has the short time-out.
     jax.distributed.initialize(
@@ -111,3 +121,7 @@ if __name__ == "__main__":
     with join(HostsConfig(f"127.0.0.1:{port}", int(count), int(index), float(timeout)), Worker) as hosts:
         if hosts.is_leader:
             print(json.dumps(asyncio.run(globals()[name](hosts, *arguments))))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -62,7 +62,7 @@ def test_two_hosts_train_stop_die_and_resume_to_the_result_of_one(start_hosts, t
     reach(done + 2, leader)
     follower.kill()
     killed_at = time.monotonic()
-    assert "Host 1" in tiny_runs.finish(leader, 1).partition("Error: ")[2]
+    assert "Host 1" in tiny_runs.finish(leader, 75).partition("Error: ")[2]
     assert time.monotonic() - killed_at < TIMEOUT
 
     for process in start_hosts(steps=steps):
@@ -92,7 +92,7 @@ def test_a_stalled_host_is_named(start_hosts, tmp_path):
 
 def test_a_host_that_never_starts_is_named(start_hosts):
     (leader,) = start_hosts([0], hosts__timeout=3)
-    assert "Host 1" in tiny_runs.finish(leader, 1).partition("Error: ")[2]
+    assert "Host 1" in tiny_runs.finish(leader, 75).partition("Error: ")[2]
 
 
 def test_the_leaders_bad_input_ends_every_host(start_hosts):

@@ -1,4 +1,4 @@
-from jaxrl.hosts.liveness import TICK_SECONDS, Liveness
+from jaxrl.hosts.liveness import TICK_SECONDS, Fault, Liveness
 
 TICKS = int(5 / TICK_SECONDS)
 
@@ -29,10 +29,11 @@ def test_a_long_command_counts_against_a_host_only_once_another_has_finished_it(
     liveness.finished_command(1)
     liveness.finished_command(2)
     assert first_fault(liveness, TICKS) is None
-    assert first_fault(liveness, TICKS) == (0, "has been behind the others for 5 s (hosts.timeout)")
+    assert first_fault(liveness, TICKS) == Fault(0, "has been behind the others for 5 s (hosts.timeout)")
 
 
 def test_a_host_that_has_not_connected_yet_has_not_gone():
     liveness = Liveness([1, 2], timeout=5)
     assert first_fault(liveness, TICKS, heard=[1], unreachable=[2]) is None and not liveness.all_joined
-    assert first_fault(liveness, TICKS, heard=[1], unreachable=[2]) == (2, "has been silent for 5 s (hosts.timeout)")
+    fault = first_fault(liveness, TICKS, heard=[1], unreachable=[2])
+    assert fault == Fault(2, "has been silent for 5 s (hosts.timeout)", has_gone=False)
