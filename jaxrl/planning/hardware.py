@@ -92,9 +92,37 @@ class Hardware:
         cubes, rest = divmod(self.chips, 64)
         if rest or not 0 < self.chips <= _MOST_CHIPS[self.chip]:
             return _TOPOLOGIES_3D.get(self.chips)
-        sides = [side for side in range(1, cubes + 1) if cubes % side == 0]
+        sides = _divisors(cubes)
         blocks = [block for block in itertools.combinations_with_replacement(sides, 3) if math.prod(block) == cubes]
         return "x".join(str(4 * side) for side in min(blocks, key=sum))
+
+    @property
+    def sides(self) -> list[int]:
+        """The lengths of a TPU slice's axes. Other hardware has none."""
+        return [int(side) for side in self.topology.split("x")] if self.platform == "tpu" and self.topology else []
+
+    @property
+    def wraparound(self) -> list[bool]:
+        """Whether each axis has a link between its two ends: in 3D for whole cubes, and in 2D for a side of 16."""
+        if self.chip in _COUNTS_CORES:
+            return [self.chips % 64 == 0 for _ in self.sides]
+        return [side == 16 for side in self.sides]
+
+    def link_share(self, devices: int) -> float:
+        """The share of `Chip.link_gbps` that a collective among `devices` chips gets, in the best block of that many.
+
+        That figure is for a ring along every axis. A line, which a block has where it does not close a ring, carries
+        half as much. An axis along which the block is one chip thick carries nothing.
+        """
+        if not self.sides:
+            return 1.0
+        choices = [
+            [(length, 1.0 if wraps and length == side else 0.5 * (length > 1)) for length in _divisors(side)]
+            for side, wraps in zip(self.sides, self.wraparound, strict=True)
+        ]
+        chips = math.gcd(devices, self.chips)
+        blocks = (block for block in itertools.product(*choices) if math.prod(length for length, _ in block) == chips)
+        return max(sum(share for _, share in block) for block in blocks) / len(self.sides)
 
     def larger(self) -> Iterator["Hardware"]:
         """Yields more of the same chip, by powers of two."""
@@ -102,3 +130,7 @@ class Hardware:
             other = dataclasses.replace(self, chips=chips)
             if chips > self.chips and (self.platform == "gpu" or (self.platform == "tpu" and other.topology)):
                 yield other
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -1,5 +1,6 @@
 """Describes a plan as data, which `--json` prints, and as text."""
 
+import math
 from typing import NotRequired, TypedDict
 
 import jax
@@ -45,6 +46,8 @@ class Plan(Suggestion):
 
     platform: str
     devices: int
+    topology: list[int]
+    wraparound: list[bool]
     capacity_gib: float
     margin_gib: float
     label: str
@@ -102,6 +105,8 @@ def describe_plan(
         "hardware": hardware.name,
         "platform": hardware.platform,
         "devices": hardware.devices,
+        "topology": hardware.sides,
+        "wraparound": hardware.wraparound,
         "capacity_gib": _gib(hardware.capacity),
         "margin_gib": _gib(hardware.capacity - estimate.peak),
         "label": label,
@@ -139,6 +144,10 @@ def as_text(plan: Plan) -> str:
         *_table(plan["phases"]),
         "",
     ]
+    if math.prod(plan["topology"]) > 1 and not all(plan["wraparound"]):
+        shape = "x".join(map(str, plan["topology"]))
+        axes = "on its shorter axis" if any(plan["wraparound"]) else "on any axis"
+        lines.append(f"A {shape} slice has no wraparound links {axes}, so collectives there take twice as long.")
     if plan["slots"]:
         lines.append(f"The sampler has {plan['slots']:,} slots, and pages for {plan['cache_tokens']:,} tokens.")
     if plan["offloaded_gib"]:

@@ -1,5 +1,6 @@
 """Estimates the time of one update, roughly and only for ranking: its arithmetic, plus all that crosses a link."""
 
+import functools
 import math
 
 from jaxrl.config import Config
@@ -16,6 +17,8 @@ _CPU_FLOPS = 1e11
 _HOST_LINK = 16e9
 _BETWEEN_SLICES = 6e9
 _BETWEEN_NODES = 50e9
+
+_link_share = functools.cache(Hardware.link_share)  # A search asks the same thousands of times.
 
 
 def update_seconds(config: Config, model: Transformer, packing: PackingSpec, hardware: Hardware) -> float:
@@ -71,7 +74,9 @@ def _layer_collective_seconds(
 
     def collective(values: float, devices: int, span: int) -> float:
         """Seconds to move `values` among `devices`, which lie among `span` neighbours."""
-        link = CHIPS[hardware.chip].link_gbps * 1e9
+        link = CHIPS[hardware.chip].link_gbps * 1e9 * _link_share(hardware, devices)
+        if not link:  # One chip, or one in each slice.
+            link = _BETWEEN_SLICES
         if layout.platform == "gpu" and span > GPUS_PER_NODE:
             link = min(link, _BETWEEN_NODES)
         return values * footprint.itemsize * (1 - 1 / devices) / link

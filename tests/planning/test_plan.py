@@ -21,6 +21,7 @@ from jaxrl.planning.sampler_size import sampler_memory, sampler_spec
 from jaxrl.planning.search import Search
 from jaxrl.samplers.embedded.devices import Devices
 from jaxrl.telemetry import gauges
+from jaxrl.telemetry.chips import CHIPS
 from tests import tiny
 
 GIB = 2**30
@@ -88,6 +89,20 @@ def test_when_nothing_fits_each_suggestion_does(ask):
         assert ask(other["hardware"], *other["flags"])["as_given"]["fits"]
 
 
+def test_a_slice_without_wraparound_gathers_its_weights_at_half_the_speed(ask, tmp_path, monkeypatch):
+    def seconds(link_gbps):
+        monkeypatch.setitem(CHIPS, "v6e", CHIPS["v6e"]._replace(link_gbps=link_gbps))
+        return Search(config, arch, Hardware.named("v6e-16"), 1024).as_given().seconds
+
+    assert "A 4x4 slice has no wraparound links on any axis" in ask("v6e-16", as_json=False)
+    config = load_config("dapo:qwen3-8b", [write_config(tmp_path, **EIGHT_B)])
+    arch = architecture_of(str(tmp_path))
+    capacity = Search(config, arch, Hardware.named("v6e-16"), 1024)._place(config).packing.capacity
+    # Three times a micro-batch, a chip gets 15/16 of the layers in bfloat16, over one 90 GB/s link on each of two axes.
+    gathering = capacity * 3 * 6.95e9 * 2 * 15 / 16 / (2 * 90e9)
+    assert seconds(360) - seconds(1e12) == pytest.approx(gathering, rel=0.01)
+
+
 def test_a_mesh_that_does_not_suit_is_named_and_replaced(ask):
     answer = ask("h100-24", "--config.mesh.tensor=16")
     assert "does not divide" in answer["as_given"]["error"]
@@ -102,8 +117,8 @@ def test_a_plan_that_the_compiler_refutes_gives_way_to_a_leaner_one(ask, monkeyp
 
     monkeypatch.setattr(compiler, "why_not_compiled", lambda _: None)
     monkeypatch.setattr(compiler, "compiled_bytes", half_as_large_again)
-    fleet = "--config.rollout.engine=sglang"
-    estimated, checked = ask("v6e-16", fleet), ask("v6e-16", fleet, quick=False)
+    fleet = flags("rollout.engine=sglang memory.remat=none mesh.tensor=2")
+    estimated, checked = ask("v6e-16", *fleet), ask("v6e-16", *fleet, quick=False)
     assert estimated["peak_gib"] * 1.5 > estimated["capacity_gib"]
     assert (checked["source"], checked["label"]) == ("compiler", "within_margin")
     assert checked["flags"] != estimated["flags"] and "rollout" not in checked["phases"]
