@@ -85,7 +85,7 @@ def qwen3_8b() -> Config:
         optimizer=OptimizerConfig(learning_rate=1e-6, warmup_steps=20, weight_decay=0.1),
         memory=MemoryConfig(tokens_per_device=8192),
         eval=EvalConfig(every=10, samples_per_prompt=32, top_p=0.7),
-        checkpoint=CheckpointConfig(every=1),
+        checkpoint=CheckpointConfig(every=0, every_seconds=1800.0),  # docs/recipes.md has the calculation
         hosts=HostsConfig(coordinator="auto"),
     )
     config.algorithm.overlong_buffer = 1024
@@ -141,5 +141,5 @@ def deepseek_v4_flash() -> Config:
     config.optimizer = OptimizerConfig(learning_rate=1e-6, weight_decay=0.01)
     config.mesh = MeshConfig(expert=8, context=8)
     config.memory = MemoryConfig(tokens_per_device=2816, remat="full", offload_optimizer=True)
-    config.checkpoint.every = 10
+    config.checkpoint.every_seconds = 7200.0  # A checkpoint is 3.4 TB.
     return config

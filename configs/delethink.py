@@ -68,7 +68,7 @@ def released() -> Config:
         optimizer=OptimizerConfig(learning_rate=1e-6, weight_decay=0.0, clip_norm=1.0),
         memory=MemoryConfig(tokens_per_device=16896),  # two whole chunks, each with a prompt of up to 256
         eval=EvalConfig(every=25, samples_per_prompt=16),
-        checkpoint=CheckpointConfig(every=5),
+        checkpoint=CheckpointConfig(every=0, every_seconds=1800.0),  # docs/recipes.md has the calculation
     )
     config.algorithm.mini_batches = 2
     config.algorithm.regroup = True

@@ -111,5 +111,5 @@ def qwen(size: str, data: DataConfig) -> Config:
         kl=KLConfig(coef=0.001, estimator="k3", clamp=10.0),
         optimizer=OptimizerConfig(learning_rate=3e-6, weight_decay=0.01),
         eval=EvalConfig(every=20, max_problems=128, temperature=0.0),
-        checkpoint=CheckpointConfig(every=80),
+        checkpoint=CheckpointConfig(every=80, every_seconds=1800.0),
     )
