@@ -16,7 +16,7 @@ from jaxrl.config import Config
 from jaxrl.errors import Stopped, UserError
 from jaxrl.flags import load_config
 from jaxrl.secrets import SECRETS, refuse_secrets
-from tpu import gke
+from tpu import gke, logs
 from tpu.bundle import ROOT, Bundle, assignments, is_under, named_files, relative
 from tpu.hardware import Slice
 from tpu.options import parse
@@ -50,6 +50,11 @@ def main() -> int:
 def _one_command(pod: Pod, options: Namespace) -> None:
     if options.command == "logs":
         command = pod.tail(options.slice, options.host, options.lines, follow=not options.no_follow)
+        if "all" in (options.slice, options.host) and not options.no_follow:
+            if not options.dry_run:
+                return logs.follow_many(pod, options.slice, options.host, options.lines)
+            print(f"{shlex.join(pod.list_requests())}\n{shlex.join(pod.list_slices())}")
+            print(f"# Then several of this at once, each for up to {logs.GCLOUD_BATCH} of the hosts.")
     else:
         command = pod.on_all("stop") if options.command == "stop" else pod.delete()
     print(shlex.join(command)) if options.dry_run else run(command)
@@ -72,6 +77,7 @@ def _run(pod: Pod, options: Namespace, overrides: list[str]) -> None:
     if missing := [name for name in options.env if name not in os.environ]:
         raise UserError(f"--env: {missing[0]} is not set here.")
     variables = {name: os.environ[name] for name in (*SECRETS, *options.env) if name in os.environ}
+    _warn_of_lost_work(config, options)
 
     tier = ["--spot"] * options.spot + ["--reserved"] * options.reserved
     create = pod.create(kind, options.slices, options.runtime or kind.generation.runtime, tier + options.create_flag)
@@ -97,6 +103,7 @@ def _gke(options: Namespace, overrides: list[str]) -> None:
     if not config.run_dir.startswith("gs://"):
         raise UserError("GKE needs a gs:// run_dir, since a container's files go with it.")
     manifest = gke.manifest(options, kind, flags)
+    _warn_of_lost_work(config, options)
     if options.dry_run:
         print(manifest, end="")
         return
@@ -122,6 +129,18 @@ def _job(options: Namespace, overrides: list[str], one_host: bool) -> tuple[Conf
     files = [*named_files(options.config, config, options.on_hosts), requirements, hook]
     files += [relative("--ship", path) for path in options.ship]
     return config, flags, Bundle(sorted(set(files) - {""}), requirements, hook, getattr(options, "python", ""))
+
+
+def _warn_of_lost_work(config: Config, options: Namespace) -> None:
+    """A run that saves only by steps may never reach its next checkpoint between two preemptions."""
+    checkpoint = config.checkpoint
+    if options.spot and not checkpoint.every_seconds and checkpoint.every != 1:
+        steps = min(filter(None, (checkpoint.every, checkpoint.keep_every, config.steps)), default=0)
+        print(
+            f"Warning: a Spot preemption leaves too little time to save, and would lose up to {steps} steps. "
+            "--config.checkpoint.every_seconds=1800 also saves every half hour.",
+            file=sys.stderr,
+        )
 
 
 def _check_fleet(config: Config, options: Namespace) -> None:

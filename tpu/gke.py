@@ -10,6 +10,8 @@ from pathlib import Path
 from jaxrl.errors import UserError
 from tpu.hardware import Slice
 
+_EXIT_DELAY = 60  # seconds: twice the time from a Spot node's notice to its end
+
 
 def hosts_of(options: Namespace, kind: Slice) -> int:
     chips_per_host = options.chips_per_host or min(4, kind.chips)
@@ -38,6 +40,7 @@ def manifest(options: Namespace, kind: Slice, flags: list[str]) -> str:
         "hosts": hosts,
         "chips_per_host": kind.chips // hosts,
         "selector": selector,
+        "exit_delay": str(_EXIT_DELAY if hosts > 1 else 0),
         "flags": [flag.replace("$", "$$") for flag in flags],  # Kubernetes would expand $(NAME)
         "secrets": [{"secretRef": {"name": name}} for name in options.secret],
     }

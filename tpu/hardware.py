@@ -12,14 +12,20 @@ class Generation:
     runtime: str  # empty where only GKE has the generation
     gke_label: str
     axes: int
+    sizes: tuple[int, ...]  # besides whole cubes
+    most_cubes: int = 0
 
+
+_CORES_PER_CUBE = 128  # of 4x4x4 chips
+_SIZES_2D = (1, 4, 8, 16, 32, 64, 128, 256)
+_SIZES_3D = (8, 16, 32, 64)
 
 GENERATIONS = {
-    "v4": Generation("v4", "tpu-ubuntu2204-base", "tpu-v4-podslice", 3),
-    "v5e": Generation("v5litepod", "v2-alpha-tpuv5-lite", "tpu-v5-lite-podslice", 2),
-    "v5p": Generation("v5p", "v2-alpha-tpuv5", "tpu-v5p-slice", 3),
-    "v6e": Generation("v6e", "v2-alpha-tpuv6e", "tpu-v6e-slice", 2),
-    "tpu7x": Generation("tpu7x", "", "tpu7x", 3),
+    "v4": Generation("v4", "tpu-ubuntu2204-base", "tpu-v4-podslice", 3, _SIZES_3D, 64),
+    "v5e": Generation("v5litepod", "v2-alpha-tpuv5-lite", "tpu-v5-lite-podslice", 2, _SIZES_2D),
+    "v5p": Generation("v5p", "v2-alpha-tpuv5", "tpu-v5p-slice", 3, _SIZES_3D, 140),
+    "v6e": Generation("v6e", "v2-alpha-tpuv6e", "tpu-v6e-slice", 2, _SIZES_2D),
+    "tpu7x": Generation("tpu7x", "", "tpu7x", 3, (2, *_SIZES_3D), 144),
 }
 
 
@@ -37,10 +43,13 @@ class Slice:
                 "Several slices are asked for with --slices."
             )
         found = Slice(GENERATIONS[name], int(size))
-        if found.generation.axes == 2 and found.size not in (1, 4, 8, 16, 32, 64, 128, 256):
-            raise UserError(f"There is no {hardware}: its sizes are 1, 4, 8, 16, 32, 64, 128 and 256.")
-        if found.generation.axes == 3 and found.size % 8:
-            raise UserError(f"There is no {hardware}: its sizes count cores, and are multiples of 8.")
+        generation = found.generation
+        cubes, rest = divmod(found.size, _CORES_PER_CUBE)
+        if found.size not in generation.sizes and (rest or cubes > generation.most_cubes):
+            sizes = ", ".join(map(str, generation.sizes))
+            if generation.most_cubes:
+                sizes += f" and multiples of {_CORES_PER_CUBE} up to {generation.most_cubes * _CORES_PER_CUBE} cores"
+            raise UserError(f"There is no {hardware}: its sizes are {sizes}.")
         return found
 
     @property

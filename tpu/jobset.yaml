@@ -9,7 +9,11 @@ metadata:
 spec:
   failurePolicy:
     maxRestarts: $restarts
+    # The first rule that any failed slice matches decides, so a failure counts even if other slices gave up on it.
     rules:
+      - name: failed
+        action: RestartJobSet
+        onJobFailureReasons: [BackoffLimitExceeded]
       - name: preempted
         action: RestartJobSetAndIgnoreMaxRestarts
         onJobFailureReasons: [PodFailurePolicy]
@@ -26,12 +30,12 @@ spec:
             rules:
               - action: FailJob
                 onPodConditions: [{type: DisruptionTarget, status: "True"}]
-              - action: FailJob
-                onExitCodes: {containerName: jaxrl, operator: In, values: [143]}
+              - action: FailJob # 75: another host never came, or has gone. 143: SIGTERM
+                onExitCodes: {containerName: jaxrl, operator: In, values: [75, 143]}
           template:
             spec:
               restartPolicy: Never
-              terminationGracePeriodSeconds: 600 # to save a checkpoint
+              terminationGracePeriodSeconds: 600 # to save at an eviction. A Spot preemption allows 15, whatever this says
               serviceAccountName: $service_account
               nodeSelector: $selector
               tolerations:
@@ -41,6 +45,8 @@ spec:
                   image: $image
                   imagePullPolicy: Always # a rebuilt image keeps its tag
                   args: $flags
+                  env:
+                    - {name: JAXRL_EXIT_DELAY, value: $exit_delay} # see worker.sh
                   envFrom: $secrets
                   ports:
                     - containerPort: 8471 # TPU hosts of one slice

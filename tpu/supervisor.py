@@ -10,10 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.errors import Stopped, UserError
+from jaxrl.hosts.exit_status import HOST_MISSING
 from tpu.hardware import Slice
 from tpu.pod import Command, GcloudError, Pod, Report, listed, output, run
 
 _ENDED = ("SUSPENDING", "SUSPENDED", "FAILED")
+# States of one slice. It can be in any of them while its request still reads ACTIVE.
+_LOST = {"PREEMPTED", "TERMINATED"}
+_COMING_BACK = {"CREATING", "STARTING", "RESTARTING", "REIMAGING", "REPAIRING"}
 _HEALTHY = 3600.0  # seconds of training, after which earlier failures no longer count
 
 
@@ -127,12 +131,16 @@ class Supervisor:
         """Follows host 0, which ends when any host does. Returns False if the pod is lost first."""
         offset, attempt, failures, troubled, heard = 0, 0, 0, False, time.monotonic()
         failed_at = heard
+        was_repaired = False  # since the trainer was last seen running; its end is then no failure
         while self._state()["state"] == "ACTIVE":
             try:
                 report = Report.of(output(self.pod.report(offset)))
             except GcloudError as error:
-                if self._lost_a_slice():
+                if (states := self._slice_states()) & _LOST:
                     return False
+                if states & _COMING_BACK:
+                    was_repaired = True
+                    heard = time.monotonic()
                 if time.monotonic() - heard > self.patience:
                     raise UserError(f"Cannot reach {self.pod.name} ({error}). See --route. {self._billed}") from None
                 say(f"Cannot reach {self.pod.name}, and will try again: {error}")
@@ -144,7 +152,7 @@ class Supervisor:
             if report.state == "running":
                 if report.job != self._job:
                     raise UserError(f"{self.pod.name} is training with other flags. `tpu/launch stop` ends that run.")
-                attempt, troubled = report.attempt, False
+                attempt, troubled, was_repaired = report.attempt, False, False
             elif not attempt:
                 attempt = self._start(report.attempt + 1)
             elif ours and report.state == "0":
@@ -153,12 +161,17 @@ class Supervisor:
                 raise Stopped(f"The run was stopped. Run the same command to resume. {self._billed}", 143)
             elif not troubled:
                 troubled = True  # look once more: a preemption or a stop may reach the trainer before it shows
-            elif self._lost_a_slice():
+            elif (states := self._slice_states()) & _LOST:
                 return False
+            elif states & _COMING_BACK:
+                if not was_repaired:
+                    say(f"A slice of {self.pod.name} is {min(states & _COMING_BACK)}. Waiting for it.")
+                was_repaired = True
             else:
-                failures, failed_at = 1 + failures * (heard - failed_at < _HEALTHY), heard
-                self._report_failure(report.state if ours else "", failures)
-                attempt, troubled = self._start(report.attempt + 1), False
+                if not was_repaired:
+                    failures, failed_at = 1 + failures * (heard - failed_at < _HEALTHY), heard
+                    self._report_failure(report.state if ours else "", failures)
+                attempt, troubled, was_repaired = self._start(report.attempt + 1), False, False
             heard = time.monotonic()
             time.sleep(self.poll)
         return False
@@ -178,7 +191,11 @@ class Supervisor:
         return attempt
 
     def _report_failure(self, state: str, failures: int) -> None:
-        causes = {"": "The hosts could not be set up", "gone": "The trainer has gone, as after a reboot"}
+        causes = {
+            "": "The hosts could not be set up",
+            "gone": "The trainer has gone, as after a reboot",
+            str(HOST_MISSING): "A host has gone or never joined, though no slice was preempted",
+        }
         cause = causes.get(state, f"The trainer exited with {state}")
         if failures <= self.restarts:
             return say(f"{cause}. Restart {failures} of {self.restarts}.")
@@ -187,11 +204,10 @@ class Supervisor:
                 run(self.pod.tail("all", "all", 5))
         raise UserError(f"{cause}, and no restarts are left. The cause is above. {self._billed}")
 
-    def _lost_a_slice(self) -> bool:
-        """A slice can be preempted while its request still reads ACTIVE."""
+    def _slice_states(self) -> set[str]:
         names = [self.pod.name] if self.slices == 1 else [f"{self.pod.name}-{i}" for i in range(self.slices)]
         try:
             found = listed(self.pod.list_slices())
         except GcloudError:
-            return False
-        return any(found.get(name, {}).get("state") in ("PREEMPTED", "TERMINATED") for name in names)
+            return set()
+        return {found.get(name, {}).get("state", "") for name in names}

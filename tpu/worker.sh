@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The launcher's side on each TPU host. gcloud repeats a command whose connection broke, so each is safe to repeat.
-# usage: worker.sh install | set-up | start ATTEMPT FLAG... | train FLAG... | report OFFSET | stop
+# usage: worker.sh install | set-up | start ATTEMPT FLAG... | container FLAG... | report OFFSET | stop
 set -euo pipefail
 pod=$PWD/jaxrl-pod
 
@@ -49,6 +49,32 @@ set_up() {
 train() {
   enter
   exec "$python" -P -m jaxrl.main "$@"
+}
+
+# One host's end brings down all the others, and a JobSet acts on the first that it sees. So the cause has to show first:
+# a preemption or a stop at once, a failure after one delay, and a host that only lost another (75) after two.
+container() {
+  local child='' told='' status=0 delay=${JAXRL_EXIT_DELAY:-0}
+  trap 'told=yes; kill -TERM $child 2>/dev/null || true' TERM INT
+  run_child train "$@"
+  local ended=$status
+  case $ended in
+    0 | 143) ;;
+    75) run_child sleep $((2 * delay)) ;;
+    *) run_child sleep "$delay" ;;
+  esac
+  exit "$ended"
+}
+
+# For `container`, whose variables it sets. The shell handles a signal only while it waits for a background process.
+run_child() {
+  status=143
+  [ -z "$told" ] || return 0
+  "$@" &
+  child=$!
+  [ -z "$told" ] || kill -TERM "$child"
+  while kill -0 "$child" 2>/dev/null; do wait "$child" || true; done
+  wait "$child" && status=0 || status=$?
 }
 
 start() {
@@ -109,7 +135,7 @@ case $1 in
   install) install ;;
   set-up) set_up ;;
   start) start "${@:2}" ;;
-  train) train "${@:2}" ;;
+  container) container "${@:2}" ;;
   report) report "$2" ;;
   stop) stop ;;
   watch) watch "${@:2}"; exit ;; # read no further: a new copy may have replaced this file by then

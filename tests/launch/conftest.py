@@ -1,5 +1,7 @@
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -47,7 +49,8 @@ class Cloud:
         with open(log := self.folder / f"launch-{len(self.started)}.log", "w") as file:
             command = [sys.executable, "-m", "tpu.cli", *arguments]
             environment = self.environment | variables
-            process = subprocess.Popen(command, cwd=self.project, env=environment, stdout=file, stderr=file)
+            options = {"stdout": file, "stderr": file, "start_new_session": True}
+            process = subprocess.Popen(command, cwd=self.project, env=environment, **options)
         process.log = log
         self.started.append(process)
         return process
@@ -73,5 +76,6 @@ def cloud(tmp_path):
     cloud = Cloud(tmp_path)
     yield cloud
     for process in cloud.started:
-        process.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # with any gcloud that it left
     gcloud.kill_trainers(tmp_path)

@@ -15,6 +15,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+BATCH = 64  # gcloud goes on to further hosts only when the commands on so many have ended
+
 
 @contextlib.contextmanager
 def scene(folder):
@@ -74,6 +76,21 @@ def parse():
     return sys.argv[3], parser.parse_args(sys.argv[4:])
 
 
+def hosts_in_a_slice(request):
+    return int(request["type"].rpartition("-")[2]) // 8  # as for v4 and v5p
+
+
+def chosen(flag, count):
+    indices = range(count) if flag == "all" else [int(index) for index in flag.split(",")]
+    assert max(indices) < count
+    return indices
+
+
+def is_down(request, flags):
+    """`slice_state` is that of every slice, unless `first_slice_answers`."""
+    return "slice_state" in request and not (request.get("first_slice_answers") and flags.node == "0")
+
+
 def answer(cloud, folder, group, flags):
     """Returns the hosts that an ssh or scp reaches."""
     request = cloud.get("request")
@@ -94,20 +111,20 @@ def answer(cloud, folder, group, flags):
         print("[]")
     elif flags.verb == "list" and group == "tpu-vm":
         state = request.get("slice_state", "READY")
-        print(json.dumps([{"name": f"projects/p/locations/z/nodes/{n}", "state": state} for n in request["nodes"]]))
+        node = {"state": state, "networkEndpoints": [{}] * hosts_in_a_slice(request)}
+        print(json.dumps([{"name": f"projects/p/locations/z/nodes/{name}"} | node for name in request["nodes"]]))
     elif flags.verb == "list":
         request["states"] = request["states"][1:] or request["states"]
         state = {"state": request["states"][0], "failedData": {"error": {"message": "No capacity\nin the zone."}}}
         specs = [{"nodeId": node, "node": {"acceleratorType": request["type"]}} for node in request["nodes"]]
         name = f"projects/p/locations/z/queuedResources/{request['name']}"
         print(json.dumps([{"name": name, "state": state, "tpu": {"nodeSpec": specs}}]))
-    elif not request or request["states"][0] != "ACTIVE" or "slice_state" in request or cloud.get("firewall"):
+    elif not request or request["states"][0] != "ACTIVE" or is_down(request, flags) or cloud.get("firewall"):
         sys.stderr.write("ssh: connect to host: Connection timed out\n")
         return 255
     else:
-        count = int(request["type"].rpartition("-")[2]) // 8  # as for v4 and v5p
-        slices = [i for i in range(len(request["nodes"])) if flags.node in ("all", str(i))]
-        return [(i, j, count) for i in slices for j in range(count) if flags.worker in ("all", str(j))]
+        count = hosts_in_a_slice(request)
+        return [(i, j, count) for i in chosen(flags.node, len(request["nodes"])) for j in chosen(flags.worker, count)]
     return 0
 
 
@@ -136,6 +153,9 @@ def main():
             "MEGASCALE_SLICE_ID": str(node),
         }
         shells.append(subprocess.Popen(["bash", "-c", flags.command], cwd=home, env=cloud["environment"] | pod))
+        if len(shells) % BATCH == 0:
+            for shell in shells:
+                shell.wait()
     return max([0, *(abs(shell.wait()) for shell in shells)])
 
 

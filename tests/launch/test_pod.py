@@ -62,10 +62,14 @@ def test_a_spot_pod_queues_is_preempted_and_resumes_with_no_local_state(cloud, b
         port = probe.getsockname()[1]
     inherited = ("XLA_FLAGS", "JAX_COMPILATION_CACHE_DIR", "TPU_SKIP_MDS_QUERY", "WANDB_MODE")
     with cloud.scene() as scene:
-        queue = ["CREATING", "WAITING_FOR_RESOURCES", "WAITING_FOR_RESOURCES", "PROVISIONING", "ACTIVE"]
+        queue = ["CREATING", "WAITING_FOR_RESOURCES", "PROVISIONING", "ACTIVE"]
         scene["fates"] = [queue, queue]
         scene["environment"] |= bucket.environment(tmp_path / "none") | {k: os.environ.get(k, "") for k in inherited}
         del scene["environment"]["JAX_COMPILATION_CACHE_DIR"]  # so that it is kept in the bucket too
+        scene["environment"] |= {
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2",
+            "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+        }
         # JAX then finds the hosts as it does on a pod, but computes on the CPU.
         scene["environment"] |= {"JAX_FORCE_TPU_INIT": "1", "JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_PORT": str(port)}
     settings = {
@@ -82,7 +86,7 @@ def test_a_spot_pod_queues_is_preempted_and_resumes_with_no_local_state(cloud, b
         "checkpoint.keep": 2,
     }
     launch = cloud.start(
-        *("run", "pod", "--zone=us-east5-a", "--hardware=v5p-16", "--spot", "--poll=1", "--restarts=0"),
+        *("run", "pod", "--zone=us-east5-a", "--hardware=v5p-16", "--spot", "--poll=0.4", "--restarts=0"),
         *(f"--python={python}", "--requirements=requirements.txt", "--setup=setup.sh", "--env=GATE"),
         *("--ship=note", "--ship=required-1-py3-none-any.whl"),
         *tiny_runs.flags("", tmp_path, "gs://bucket/runs/a", **settings),

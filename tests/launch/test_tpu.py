@@ -1,6 +1,8 @@
 """`tpu/launch` with a stand-in gcloud, and a shell script in place of the trainer."""
 
 import json
+import math
+import re
 import shlex
 import signal
 import sys
@@ -9,6 +11,7 @@ import tarfile
 import pytest
 import yaml
 
+from jaxrl.errors import UserError
 from tests.launch import gcloud
 from tpu.hardware import Slice
 
@@ -127,6 +130,35 @@ def test_a_reboot_restarts_a_preempted_slice_is_replaced_and_a_deleted_pod_is_no
     assert "was deleted" in cloud.finish(launch, 1) and len(cloud.calls("create")) == 3
 
 
+def test_a_host_that_gave_up_waits_for_a_slice_in_repair_but_counts_if_all_are_up(cloud, run):
+    launch = cloud.start(*run("wait", 75), "--restarts=0")
+    cloud.wait_until(lambda: starts(cloud) == 1, launch)
+    with cloud.scene() as scene:
+        scene["request"] |= {"slice_state": "REPAIRING", "first_slice_answers": True}
+        gcloud.kill_trainers(cloud.folder)
+    cloud.wait_until(lambda: "is REPAIRING. Waiting" in launch.log.read_text(), launch)
+    with cloud.scene() as scene:
+        del scene["request"]["slice_state"]
+    assert "Error: A host has gone or never joined" in cloud.finish(launch, 1) and starts(cloud) == 2
+
+
+@pytest.mark.parametrize(("slices", "hosts", "gclouds"), [(1, 80, 2), (5, 16, 2)])
+def test_logs_follows_more_hosts_than_one_gcloud_does(cloud, slices, hosts, gclouds):
+    def lines():
+        return re.findall(r"<\d+-\d+>", launch.log.read_text())
+
+    names = [f"{node}-{worker}" for node in range(slices) for worker in range(hosts)]
+    for name in names:
+        (cloud.folder / "hosts" / name / "jaxrl-pod").mkdir(parents=True)
+        (cloud.folder / "hosts" / name / "jaxrl-pod/log").write_text(f"<{name}>\n")
+    with cloud.scene() as scene:
+        nodes = [f"pod-{node}" for node in range(slices)]
+        scene["request"] = {"name": "pod", "nodes": nodes, "type": f"v5p-{8 * hosts}", "states": ["ACTIVE"]}
+    launch = cloud.start("logs", *POD, "--slice=all", "--host=all")
+    cloud.wait_until(lambda: len(lines()) >= len(names), launch)
+    assert sorted(lines()) == sorted(f"<{name}>" for name in names) and len(cloud.calls("ssh")) == gclouds
+
+
 def test_failures_end_the_launcher_with_their_cause(cloud, run):
     arguments = (*run(1, 1), "--restarts=1")
     with cloud.scene() as scene:
@@ -180,6 +212,7 @@ def test_gke_gets_the_users_files_and_a_jobset_with_the_flags_as_typed(cloud):
     options = "--hardware=tpu7x-32 --slices=2 --spot --secret=keys --ship=tools --on-hosts=/mnt --selector=a/b=true"
     output = cloud.run("gke", "no", "--image=repo/image:1", *options.split(), *flags, HF_TOKEN="hf_private")
     assert "kubectl apply --filename no.jobset.yaml" in output and not cloud.calls()
+    assert "Warning: a Spot preemption leaves too little time to save" in output
 
     with tarfile.open(cloud.project / "no.tar.gz") as tar:
         files = {entry.name: tar.extractfile(entry).read() for entry in tar if entry.isfile()}
@@ -203,3 +236,27 @@ def test_default_topologies_are_the_published_ones():
     published = {"v6e-1": "1x1", "v6e-8": "2x4", "v5e-32": "4x8", "v6e-256": "16x16"}
     published |= {"v4-8": "2x2x1", "v5p-16": "2x2x2", "v5p-64": "2x4x4", "v5p-256": "4x4x8", "v5p-512": "4x8x8"}
     assert {hardware: Slice.of(hardware).topology() for hardware in published} == published
+
+
+@pytest.mark.parametrize(("name", "most_cubes"), [("v4", 64), ("v5p", 140), ("tpu7x", 144)])
+def test_the_sizes_in_3d_are_those_of_the_shapes_that_xpk_lists(name, most_cubes):
+    def exists(cores):
+        try:
+            return bool(Slice.of(f"{name}-{cores}"))
+        except UserError:
+            return False
+
+    shapes = [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4), *((4, 4, 4 * cubes) for cubes in range(1, most_cubes + 1))]
+    shapes = [(1, 1, 1)] * (name == "tpu7x") + shapes
+    assert list(filter(exists, range(1, 20000))) == [2 * math.prod(shape) for shape in shapes]
+
+
+def test_one_tpu7x_chip_is_one_host_of_its_own_and_a_preset_suits_spot(cloud):
+    options = ("--image=image", "--hardware=tpu7x-2", "--spot", "--dry-run", "--config=dapo:qwen3-8b", JOB[1])
+    output = cloud.run("gke", "one", *options)
+    job = yaml.safe_load(output)["spec"]["replicatedJobs"][0]["template"]["spec"]
+    pod = job["template"]["spec"]
+    (container,) = pod["containers"]
+    assert (job["parallelism"], pod["nodeSelector"]["cloud.google.com/gke-tpu-topology"]) == (1, "1x1x1")
+    assert container["resources"]["limits"] == {"google.com/tpu": 1} and "Warning" not in output
+    assert container["args"][-1] == "--config.hosts.coordinator="
