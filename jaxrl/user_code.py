@@ -17,23 +17,30 @@ from jaxrl.errors import UserError
 _sources: dict[Path, bytes] = {}  # of the files that have been run
 
 
-def load_function(spec: FunctionSpec) -> Callable[..., Any]:
+def load_function(spec: FunctionSpec, source: bytes | None = None) -> Callable[..., Any]:
     """The function that `file.py:function` names, or `spec` itself if it is a callable.
 
-    Each file runs once. As with a script, it can import its neighbours.
+    Each file runs once. As with a script, it can import its neighbours. `source` stands in for what the file holds now.
     """
     if not isinstance(spec, str):
         return spec
+    file, _, name = spec.rpartition(":")
+    module = _import_file(_named_file(spec), read_source(spec) if source is None else source)
+    function = getattr(module, name, None)
+    if not callable(function):
+        raise UserError(f"{file} has no function `{name}`.")
+    return function
+
+
+def read_source(spec: str) -> bytes:
+    """What the file of `file.py:function` holds."""
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py") or not name:
         raise UserError(f"`{spec}` must have the form file.py:function.")
     path = _named_file(spec)
     if not path.is_file():
         raise UserError(f"Cannot load {spec}: there is no file {path}.")
-    function = getattr(_import_file(path), name, None)
-    if not callable(function):
-        raise UserError(f"{file} has no function `{name}`.")
-    return function
+    return path.read_bytes()
 
 
 def forget_edited_files() -> None:
@@ -71,7 +78,7 @@ def _named_file(spec: str) -> Path:
     return Path(spec.rpartition(":")[0]).expanduser().resolve()
 
 
-def _import_file(path: Path) -> ModuleType:
+def _import_file(path: Path, source: bytes) -> ModuleType:
     # The module gets a name of its own, so that a file called math.py replaces nothing.
     name = f"jaxrl_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     if path in _sources:
@@ -83,7 +90,6 @@ def _import_file(path: Path) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     try:
-        source = path.read_bytes()
         # Not the loader, whose cached bytecode misses an edit of the same size within a second.
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:

@@ -43,6 +43,12 @@ class RewardConfig:
     concurrency: int = setting(32, "Most responses being scored at once.", low=1)
     timeout: float = setting(30.0, "Seconds allowed for one attempt.", above=0)
     retries: int = setting(1, "Further attempts after an error or a time-out. Then the group is dropped.", low=0)
+    workers: int | None = setting(
+        None,
+        "Most [processes](rewards.md#where-it-runs) that run it; 0 runs yours in the trainer's. "
+        "Unset, one for each core, unless it keeps state.",
+        low=0,
+    )
 
 
 @dataclass(slots=True)

@@ -5,11 +5,12 @@ import contextlib
 import faulthandler
 import inspect
 import weakref
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Iterator
+from pathlib import Path
 
-from jaxrl.config.values import FunctionSpec
+from jaxrl.rewards.results import to_score
 from jaxrl.rewards.threads import Interrupted, interrupt, start_call, start_loop
-from jaxrl.rewards.types import Response
+from jaxrl.rewards.types import Response, Reward, Score
 from jaxrl.user_code import describe_error
 
 _BLOCKED_SECONDS = 1.0  # An event loop that runs no callback for this long after a time-out is blocked.
@@ -21,36 +22,37 @@ class BlockedLoop(Exception):
 
 
 class FunctionRunner:
-    """Runs a reward function away from the caller's event loop, which stays free to time it out.
+    """Runs reward functions away from the caller's event loop, which stays free to time it out.
 
     Each call starts in a thread of its own. If it returns an awaitable, that is awaited on a second event loop. Use a
-    runner from one event loop only. Errors give a line in the file of `origin`, the function as its setting holds it.
+    runner from one event loop only.
     """
 
-    def __init__(self, function: Callable[[Response], object], origin: FunctionSpec | None = None) -> None:
-        self._function = function
-        self._origin = origin
+    def __init__(self) -> None:
         self._loop, self._thread = start_loop()  # Shared by all async calls, so that they can share a client.
         self._unblocking = asyncio.Lock()
         self._blocking_tasks: weakref.WeakSet[asyncio.Task] = weakref.WeakSet()
-        self._calls_in_progress = 0
 
-    async def call(self, response: Response, timeout: float) -> object:
-        """The function's result. Raises TimeoutError, BlockedLoop, or a RuntimeError that describes its error."""
+    async def call(self, reward: Reward, response: Response, timeout: float) -> Score:
+        """Raises TimeoutError, BlockedLoop, or an error that describes the function's."""
         deadline = asyncio.get_running_loop().time() + timeout
-        with self._reporting_a_freeze(timeout):
-            result = await self._call_in_thread(response, deadline)
-            return await self._await_on_loop(result, deadline) if inspect.isawaitable(result) else result
+        result = await self._call_in_thread(reward, response, deadline)
+        if inspect.isawaitable(result):
+            result = await self._await_on_loop(result, reward.file, deadline)
+        try:
+            return to_score(result)
+        except Exception as error:  # The user's own kind of error might not reach another process.
+            raise ValueError(str(error)) from None
 
     async def close(self) -> None:
         self._stop_loop(after=0.1)  # Cancelled calls get time to clean up.
 
-    async def _call_in_thread(self, response: Response, deadline: float) -> object:
+    async def _call_in_thread(self, reward: Reward, response: Response, deadline: float) -> object:
         def run() -> object:
             try:
-                return self._function(response)
+                return reward.function(response, **reward.arguments)
             except BaseException as error:  # Even sys.exit() or a stray cancellation is only this call's failure.
-                raise RuntimeError(describe_error(error, self._origin)) from None
+                raise RuntimeError(describe_error(error, reward.file)) from None
 
         future, thread = start_call(run)
         try:
@@ -60,7 +62,7 @@ class FunctionRunner:
             if not future.done():  # A cancelled call, too, has until its deadline.
                 asyncio.get_running_loop().call_at(deadline, interrupt, thread)
 
-    async def _await_on_loop(self, result: Awaitable[object], deadline: float) -> object:
+    async def _await_on_loop(self, result: Awaitable[object], file: Path | None, deadline: float) -> object:
         task: asyncio.Task | None = None
 
         async def run() -> object:
@@ -73,7 +75,7 @@ class FunctionRunner:
             except BaseException as error:
                 if task and task.cancelling():
                     raise asyncio.CancelledError from None
-                raise RuntimeError(describe_error(error, self._origin)) from None
+                raise RuntimeError(describe_error(error, file)) from None
 
         try:
             async with asyncio.timeout_at(deadline):
@@ -114,6 +116,22 @@ class FunctionRunner:
 
     def _stop_loop(self, after: float) -> None:
         self._loop.call_soon_threadsafe(self._loop.call_later, after, self._loop.stop)
+
+
+class LocalRunner:
+    """Runs one reward in the trainer's own process."""
+
+    def __init__(self, reward: Reward) -> None:
+        self._reward = reward
+        self._runner = FunctionRunner()
+        self._calls_in_progress = 0
+
+    async def call(self, response: Response, timeout: float) -> Score:
+        with self._reporting_a_freeze(timeout):
+            return await self._runner.call(self._reward, response, timeout)
+
+    async def close(self) -> None:
+        await self._runner.close()
 
     @contextlib.contextmanager
     def _reporting_a_freeze(self, timeout: float) -> Iterator[None]:

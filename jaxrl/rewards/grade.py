@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import sys
 from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -22,15 +23,27 @@ RESPONSE_COLUMNS = ("response", "completion", "output")
 
 def grade_file(path: str, config: RewardConfig) -> int:
     """Prints one JSON line per row, and a summary on stderr. Returns the number of rows whose reward failed."""
-    out = sys.stdout
-    # What a user's reward prints must not mix with the verdicts.
-    with contextlib.redirect_stdout(sys.stderr), contextlib.closing(Scorer(config)) as scorer:
+    with _private_stdout() as out, contextlib.closing(Scorer(config)) as scorer:
         # A first pass refuses a bad file before anything is printed.
         total = sum(1 for _ in _read_responses(path, scorer.needs_answer))
         scores = _score_in_order(scorer, _read_responses(path, scorer.needs_answer), window=4 * config.concurrency)
         correct, failed = asyncio.run(_print_scores(scores, out))
     print(f"{correct:,} of {total:,} correct ({correct / total:.1%}); {failed:,} could not be scored.", file=sys.stderr)
     return failed
+
+
+@contextlib.contextmanager
+def _private_stdout() -> Iterator[TextIO]:
+    """Yields the standard output. Meanwhile, what a reward or its subprocesses print goes to standard error."""
+    stdout = sys.stdout
+    stdout.flush()
+    with open(os.dup(1), "w") as original, contextlib.redirect_stdout(sys.stderr):
+        os.dup2(2, 1)
+        try:
+            yield original if stdout is sys.__stdout__ else stdout
+        finally:
+            stdout.flush()
+            os.dup2(original.fileno(), 1)
 
 
 def _read_responses(path: str, needs_answer: bool) -> Iterator[Response]:

@@ -1,27 +1,28 @@
 """Runs a reward with bounded concurrency, a time-out and retries."""
 
 import asyncio
-import inspect
-import math
 import threading
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import SupportsFloat
+import weakref
+from collections.abc import Callable, Collection, Coroutine
+from pathlib import Path
+from typing import TypeVar
 
 from jaxrl.config import RewardConfig
 from jaxrl.config.values import function_name, is_user_function
 from jaxrl.errors import UserError
 from jaxrl.rewards.dapo_math import dapo_math
-from jaxrl.rewards.function_runner import BlockedLoop, FunctionRunner
-from jaxrl.rewards.math_pool import MathPool, ThinkMathPool
+from jaxrl.rewards.function_runner import BlockedLoop, LocalRunner
+from jaxrl.rewards.math_reward import MathRunner, ThinkMathRunner
 from jaxrl.rewards.threads import start_loop
-from jaxrl.rewards.types import Response, Score
-from jaxrl.user_code import load_function
+from jaxrl.rewards.types import Response, Reward, Runner, Score
+from jaxrl.rewards.user_reward import start_user_reward
 
-BUILT_IN: dict[str, Callable[[], MathPool | FunctionRunner]] = {
-    "math": MathPool,
-    "think_math": ThinkMathPool,
-    "dapo_math": partial(FunctionRunner, dapo_math),
+Result = TypeVar("Result")
+
+BUILT_IN: dict[str, Callable[[RewardConfig], Runner]] = {
+    "math": MathRunner,
+    "think_math": ThinkMathRunner,
+    "dapo_math": lambda _: LocalRunner(Reward(dapo_math)),  # quicker than sending it the response
 }
 
 
@@ -33,16 +34,22 @@ class Scorer:
     """Scores responses with the reward that a RewardConfig names or holds. Close it to end its workers.
 
     It has an event loop of its own, so callers may come from any thread, and a busy caller causes no time-out.
+    `other_files` are those of the run's other rewards, which may share state with this one.
     """
 
-    def __init__(self, config: RewardConfig) -> None:
+    def __init__(self, config: RewardConfig, other_files: Collection[Path] = ()) -> None:
         self.needs_answer = not is_user_function(config.name)  # The built-in rewards compare with a label.
         self._config = config
-        self._runner = _make_runner(config)
         self._slots = asyncio.Semaphore(config.concurrency)
         self._loop, _ = start_loop()
+        self._scoring: weakref.WeakSet[asyncio.Task] = weakref.WeakSet()
         self._lock = threading.Lock()
         self._closed = False
+        try:
+            self._runner = _built_in(config) if self.needs_answer else start_user_reward(config, self._run, other_files)
+        except BaseException:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            raise
 
     async def score(self, response: Response) -> Score:
         """Raises RewardFailed if every attempt fails."""
@@ -58,15 +65,21 @@ class Scorer:
             if self._closed:
                 return
             self._closed = True
-        asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop).result()
+        self._run(self._shut_down())
         self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _run(self, coroutine: Coroutine[object, None, Result]) -> Result:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     async def _score(self, response: Response) -> Score:
         config = self._config
+        task = asyncio.current_task()
+        assert task
+        self._scoring.add(task)
         async with self._slots:
             for _ in range(config.retries + 1):
                 try:
-                    return _to_score(await self._runner.call(response, config.timeout))
+                    return await self._runner.call(response, config.timeout)
                 except TimeoutError:
                     cause = f"timed out after {config.timeout:g} s (reward.timeout)"
                 except BlockedLoop:  # Another attempt would hold up the other responses again.
@@ -77,53 +90,17 @@ class Scorer:
         raise RewardFailed(f"{function_name(config.name)}: {cause}")
 
     async def _shut_down(self) -> None:
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        tasks = list(self._scoring)
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._runner.close()
 
 
-def _make_runner(config: RewardConfig) -> MathPool | FunctionRunner:
-    if is_user_function(config.name):
-        function = load_function(config.name)
-        _check_signature(function, function_name(config.name), config.args)
-        return FunctionRunner(partial(function, **config.args), config.name)
+def _built_in(config: RewardConfig) -> Runner:
     name = function_name(config.name)
     if name not in BUILT_IN:
         raise UserError(f"Unknown reward `{name}`. Use {', '.join(BUILT_IN)} or file.py:function.")
     if config.args:
         raise UserError(f"The reward `{name}` takes no arguments; got {', '.join(config.args)}.")
-    return BUILT_IN[name]()
-
-
-def _check_signature(function: Callable[..., object], name: str, args: dict[str, object]) -> None:
-    try:
-        signature = inspect.signature(function)
-    except ValueError as error:
-        if isinstance(function, partial) and error.__cause__:  # Its own arguments do not fit its function.
-            raise UserError(f"Cannot call {name}: {error.__cause__}.") from None
-        return  # A function that is written in C may have no signature.
-    try:
-        signature.bind(None, **args)
-    except TypeError as error:
-        raise UserError(
-            f"Cannot call {name}{signature} with a response and the reward's arguments {args}: {error}."
-        ) from None
-
-
-def _to_score(result: object) -> Score:
-    """Checks what a reward function returned: a number, or a dict with `reward`."""
-    fields = result if isinstance(result, Mapping) else {"reward": result}
-    if "reward" not in fields:
-        raise ValueError(f"the result has no `reward` key: {result!r:.100}")
-    numbers = {}
-    for key, value in fields.items():
-        if not isinstance(value, SupportsFloat) or not math.isfinite(value):
-            raise ValueError(f"`{key}` must be a finite number; got {value!r:.100}")
-        numbers[str(key)] = float(value)
-    reward = numbers.pop("reward")
-    correct = numbers.pop("correct", reward > 0)
-    if correct not in (0, 1):
-        raise ValueError(f"`correct` must be true or false; got {correct}")
-    return Score(reward, bool(correct), numbers)
+    return BUILT_IN[name](config)

@@ -1,7 +1,9 @@
-"""What a reward function gets and gives."""
+"""A reward function, what it gets and what it gives."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
 
 
 @dataclass(frozen=True)
@@ -22,3 +24,21 @@ class Score:
     reward: float  # What training maximises.
     correct: bool  # What accuracy and dynamic sampling count.
     parts: dict[str, float]  # Other numbers, to be logged.
+
+
+@dataclass(frozen=True)
+class Reward:
+    """A reward function, ready to call."""
+
+    function: Callable[..., object]
+    arguments: Mapping[str, object] = field(default_factory=dict)
+    file: Path | None = None  # whose lines an error names
+
+
+class Runner(Protocol):
+    """Calls one reward, in this process or in workers. Use it from one event loop."""
+
+    async def call(self, response: Response, timeout: float) -> Score:
+        """One attempt. Raises TimeoutError, BlockedLoop, or an error that describes the reward's."""
+
+    async def close(self) -> None: ...

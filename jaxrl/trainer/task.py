@@ -6,7 +6,8 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from jaxrl.config import Config, EvalConfig, EvalSet, RolloutConfig
+from jaxrl.config import Config, EvalConfig, EvalSet, RewardConfig, RolloutConfig
+from jaxrl.config.values import FunctionSpec, is_user_function
 from jaxrl.data.problems import load_problems
 from jaxrl.data.prompts import PromptRenderer
 from jaxrl.data.store import Problems
@@ -17,6 +18,7 @@ from jaxrl.rollout.groups import GroupRunner
 from jaxrl.rollout.types import Episode
 from jaxrl.samplers.types import Sampler, Sampling
 from jaxrl.trainer.evaluation import Evaluation, Evaluator
+from jaxrl.user_code import file_of
 
 if TYPE_CHECKING:  # slow to import
     from transformers import PreTrainedTokenizerBase
@@ -62,15 +64,12 @@ class HeldOutSet:
 
 def start_harnesses(config: Config, cleanup: ExitStack) -> tuple[Harness, Harness]:
     """Loads the rewards and the episode. Returns training's harness and evaluation's, which `cleanup` closes."""
-    scorer = cleanup.enter_context(closing(Scorer(config.reward)))
-    eval_scorer = scorer
-    if config.eval.reward != "" and has_evaluation(config):
-        eval_reward = dataclasses.replace(config.reward, name=config.eval.reward, args=config.eval.reward_args)
-        eval_scorer = cleanup.enter_context(closing(Scorer(eval_reward)))
     kind = episode_kind(config)
+    episode = kind.load()  # before the rewards, which stay in this process if they may share state with it
+    scorer, eval_scorer = _start_scorers(config, cleanup)
     rollout = config.rollout
     sampling = Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p, rollout.top_k)
-    training = Harness(kind.load(), scorer, sampling, config.reward.concurrency, rollout)
+    training = Harness(episode, scorer, sampling, config.reward.concurrency, rollout)
     evaluation = dataclasses.replace(
         training, episode=kind.load(evaluating=True), scorer=eval_scorer, sampling=_eval_sampling(rollout, config.eval)
     )
@@ -113,6 +112,20 @@ def make_evaluator(sets: list[HeldOutSet], harness: Harness, sampler: Sampler, c
         for each in sets
     ]
     return Evaluator(evaluations, seed)
+
+
+def _start_scorers(config: Config, cleanup: ExitStack) -> tuple[Scorer, Scorer]:
+    """Returns training's scorer and evaluation's, which may be the same."""
+
+    def start(reward: RewardConfig, other: FunctionSpec) -> Scorer:
+        file = file_of(other) if is_user_function(other) else None
+        return cleanup.enter_context(closing(Scorer(reward, [file] if file else [])))
+
+    if config.eval.reward == "" or not has_evaluation(config):
+        scorer = cleanup.enter_context(closing(Scorer(config.reward)))
+        return scorer, scorer
+    eval_reward = dataclasses.replace(config.reward, name=config.eval.reward, args=config.eval.reward_args)
+    return start(config.reward, eval_reward.name), start(eval_reward, config.reward.name)
 
 
 def _eval_sampling(rollout: RolloutConfig, own: EvalConfig) -> Sampling:

@@ -1,4 +1,7 @@
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -34,6 +37,19 @@ def test_rows_stay_in_order_and_a_rewards_prints_stay_out_of_them(tmp_path, caps
     (tmp_path / "rows.json").write_text(json.dumps([{"response": "a", "id": index} for index in range(30)]))
     assert grade_file(str(tmp_path / "rows.json"), RewardConfig(f"{tmp_path}/slow.py:reward", concurrency=3)) == 0
     assert printed(capsys)[0] == [{"correct": True, "reward": 1, "id": index} for index in range(30)]
+
+
+@pytest.mark.parametrize("state", ["", "CALLS.append(1); "])
+def test_what_a_rewards_subprocess_prints_stays_out_of_the_commands_output(tmp_path, state):
+    (tmp_path / "r.py").write_text(f"import os\nCALLS = []\ndef reward(r): {state}return os.system('echo noise') + 1")
+    (tmp_path / "rows.jsonl").write_text('{"response": "a"}')
+    # With state, and its file loaded here, the reward runs in the command's own process.
+    program = f"from jaxrl import cli, user_code; user_code.load_function('{tmp_path}/r.py:reward'); exit(cli.main())"
+    command = [sys.executable, "-c", program, "grade", tmp_path / "rows.jsonl", f"--reward={tmp_path}/r.py:reward"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(__file__).parents[2])
+    assert result.stdout == '{"correct": true, "reward": 1.0}\n'
+    assert "noise" in result.stderr
+    assert ("trainer's process" in result.stderr) == bool(state)
 
 
 def test_tokens_and_finish_reason_reach_the_reward_from_csv(tmp_path, capsys):

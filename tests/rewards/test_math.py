@@ -162,13 +162,13 @@ def running(pid):
 def test_a_busy_worker_is_light_and_dies_with_its_parent(tmp_path):
     script = tmp_path / "parent.py"
     script.write_text(f"""
-import asyncio, sys
+import asyncio, psutil
 from jaxrl.config import RewardConfig
 from jaxrl.rewards.scoring import Scorer
 from jaxrl.rewards.types import Response
 scorer = Scorer(RewardConfig(timeout=60))
 asyncio.run(scorer.score(Response("1", [], "stop", "1", {{}})))
-print(scorer._runner._idle[0].pid, flush=True)
+print(psutil.Process().children()[0].pid, flush=True)
 asyncio.run(scorer.score(Response({TOWER!r}, [], "stop", "1", {{}})))
 """)
     root = Path(__file__).parents[2]

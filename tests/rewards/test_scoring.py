@@ -43,7 +43,7 @@ def test_a_function_gets_the_whole_response_and_its_arguments(user_scorer, kind)
     ],
 )
 def test_results(user_scorer, score_all, result, score):
-    assert score_all(user_scorer(source("def", f"return {result}")), [("", "")]) == [score]
+    assert score_all(user_scorer(source("def", f"return {result}"), workers=0), [("", "")]) == [score]
 
 
 @both_kinds
@@ -143,7 +143,7 @@ def test_an_exit_in_a_task_of_the_rewards_does_not_end_its_loop(user_scorer, sco
 def test_a_call_that_holds_the_interpreter_is_located(user_scorer, score_all, monkeypatch, capfd):
     monkeypatch.setattr("jaxrl.rewards.function_runner._FROZEN_SECONDS", 0.2)
     code = source("def", "import ctypes", "ctypes.PyDLL(None).sleep(1)")  # PyDLL keeps the interpreter's lock.
-    score_all(user_scorer(code, timeout=0.3, retries=0), [("", "")])
+    score_all(user_scorer(code, timeout=0.3, retries=0, workers=0), [("", "")])
     assert 'reward0.py", line 4 in reward' in capfd.readouterr().err
 
 
@@ -163,7 +163,8 @@ import jaxrl.data.problems
 from jaxrl.config import RewardConfig
 from jaxrl.rewards.grade import grade_file
 for index in range({len(hangs)}):
-    assert grade_file("{tmp_path}/rows.jsonl", RewardConfig(f"{tmp_path}/hang{{index}}.py:reward", timeout=0.1)) == 1
+    config = RewardConfig(f"{tmp_path}/hang{{index}}.py:reward", timeout=0.1, workers=0)
+    assert grade_file("{tmp_path}/rows.jsonl", config) == 1
 assert not {{"jax", "torch", "transformers", "sympy"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], timeout=60, check=True)

@@ -1,0 +1,53 @@
+"""The `math` and `think_math` rewards. They always run in workers, since SymPy can take for ever."""
+
+import dataclasses
+import logging
+import pickle
+import resource
+import sys
+
+from jaxrl.config import RewardConfig
+from jaxrl.rewards.types import Response, Reward, Score
+from jaxrl.rewards.workers.pool import WorkerPool, count_cores
+
+_MEMORY_BYTES = 4 << 30
+
+
+class MathRunner:
+    def __init__(self, config: RewardConfig) -> None:
+        loader = pickle.dumps(_load_in_worker)
+        self._pool = WorkerPool(lambda: loader, config.workers or count_cores(), one_call_each=True)
+
+    async def call(self, response: Response, timeout: float) -> Score:
+        return await self._pool.call(pickle.dumps(dataclasses.replace(response, tokens=[], row={})), timeout)
+
+    async def close(self) -> None:
+        await self._pool.close()
+
+
+class ThinkMathRunner(MathRunner):
+    """Grades only what follows the first `</think>`."""
+
+    async def call(self, response: Response, timeout: float) -> Score:
+        _, finished, answer = response.text.partition("</think>")
+        if not finished:
+            return Score(0.0, False, {})
+        return await super().call(dataclasses.replace(response, text=answer), timeout)
+
+
+def _load_in_worker() -> Reward:
+    if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_BYTES, _MEMORY_BYTES))
+    logging.disable()  # math-verify warns that its own time-outs are off.
+    _grade(Response(r"\boxed{\frac{x}{2}}", [], "stop", "x + 1", {}))  # The first parse is slow; no call should pay.
+    return Reward(_grade)
+
+
+def _grade(response: Response) -> float:
+    # Here, because SymPy is slow to import and the trainer has no use for it.
+    import sympy.core.random
+
+    from jaxrl.rewards.math_answers import is_correct
+
+    sympy.core.random.seed(0)  # SymPy tests some equalities at random points.
+    return float(is_correct(response.text, response.answer))

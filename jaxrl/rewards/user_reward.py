@@ -1,0 +1,154 @@
+"""Starts a user's reward where it is safest, without changing what it computes.
+
+It keeps no state                            a worker for each core
+It is in a file, and keeps state             one worker, so that all calls share that state
+Other code in this process has that state    this process, where nothing can kill it
+"""
+
+import inspect
+import logging
+import pickle
+from collections.abc import Callable, Collection, Coroutine, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from jaxrl.config import RewardConfig
+from jaxrl.config.values import FunctionSpec, function_name
+from jaxrl.errors import UserError
+from jaxrl.rewards.function_runner import LocalRunner
+from jaxrl.rewards.state import imported_user_files, inspect_reward
+from jaxrl.rewards.types import Response, Reward, Runner, Score
+from jaxrl.rewards.workers.pickling import pickle_for_worker
+from jaxrl.rewards.workers.pool import WorkerPool, count_cores
+from jaxrl.rewards.workers.process import WorkerDied
+from jaxrl.user_code import file_of, load_function, read_source
+
+log = logging.getLogger("jaxrl")
+
+# Runs a coroutine on the scorer's event loop, and returns its result.
+RunOnLoop = Callable[[Coroutine[object, None, Any]], Any]
+
+
+class _NeedsThisProcess(Exception):
+    """The message says why."""
+
+
+def start_user_reward(config: RewardConfig, run: RunOnLoop, other_files: Collection[Path] = ()) -> Runner:
+    """Raises UserError if the reward cannot be loaded or called. `other_files` are those of the run's other rewards."""
+    # A worker that starts days later must run the file as it is now.
+    source = read_source(config.name) if isinstance(config.name, str) else None
+    load = partial(_load_reward, config.name, config.args, source)
+    if config.workers == 0:
+        return LocalRunner(load())
+    try:
+        return _WorkersRunner(config, load, _start_pool(config, load, run, other_files))
+    except _NeedsThisProcess as reason:
+        reward = load()  # first, since a mistake in the reward is the likeliest cause
+        if config.workers:
+            raise UserError(f"reward.workers is {config.workers}, but {reason}. Set it to 0.") from None
+        log.info(_in_this_process(config.name, reason))
+        return LocalRunner(reward)
+
+
+class _WorkersRunner:
+    """Calls the reward in workers, until it meets something that cannot be sent to one, such as a socket in a row."""
+
+    def __init__(self, config: RewardConfig, load: Callable[[], Reward], pool: WorkerPool) -> None:
+        self.pool = pool
+        self._config = config
+        self._load = load
+        self._local: LocalRunner | None = None
+
+    async def call(self, response: Response, timeout: float) -> Score:
+        try:
+            if not self._local:
+                return await self.pool.call(pickle_for_worker(response), timeout)
+        except pickle.PickleError as error:
+            if not self._local:
+                log.warning(_in_this_process(self._config.name, f"a worker cannot be sent its input ({error})"))
+                self._local = LocalRunner(self._load())
+        return await self._local.call(response, timeout)
+
+    async def close(self) -> None:
+        await self.pool.close()
+        if self._local:
+            await self._local.close()
+
+
+def _start_pool(
+    config: RewardConfig, load: Callable[[], Reward], run: RunOnLoop, other_files: Collection[Path]
+) -> WorkerPool:
+    pool = WorkerPool(_make_loader(config, load), config.workers or count_cores())
+    try:
+        try:
+            loaded = run(pool.start())
+        except (UserError, WorkerDied, pickle.PickleError) as error:
+            raise _NeedsThisProcess(f"a worker cannot load it ({error})") from None
+        if loaded.state and config.workers is None:
+            state = loaded.state[0]
+            if shared := loaded.files & (imported_user_files() | set(other_files)):
+                raise _NeedsThisProcess(f"`{state}` may be shared with other code that uses {min(shared).name}")
+            pool.size = 1
+            log.info(
+                "The reward %s has one worker, because its calls may share `%s`. If not, set reward.workers.",
+                function_name(config.name),
+                state,
+            )
+    except BaseException:
+        run(pool.close())
+        raise
+    return pool
+
+
+def _make_loader(config: RewardConfig, load: Callable[[], Reward]) -> Callable[[], bytes]:
+    """Returns what gives the reward as a worker is sent it. Raises if a copy might not do what the original does."""
+    is_file = isinstance(config.name, str)
+    objects = {name: value for name, value in config.args.items() if not _is_setting(value)}
+    found = inspect_reward(None if isinstance(config.name, str) else config.name, objects)
+    if found.state and config.workers is None:
+        raise _NeedsThisProcess(f"your script may share `{found.state[0]}` with it")
+    pickled = partial(pickle_for_worker, load, by_value=found.modules)
+    if not is_file and not found.state:
+        return pickled  # anew for each call, since a script may assign to a number that the function reads
+    try:
+        snapshot = pickled()
+    except pickle.PickleError as error:
+        raise _NeedsThisProcess(f"it cannot be sent to a worker ({error})") from None
+    return lambda: snapshot
+
+
+def _is_setting(value: object) -> bool:
+    """Whether an argument is what a flag could hold, and no empty container for the reward to fill."""
+    if isinstance(value, list | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return bool(value) and all(map(_is_setting, items))
+    return value is None or isinstance(value, str | int | float)
+
+
+def _in_this_process(spec: FunctionSpec, reason: object) -> str:
+    return (
+        f"The reward {function_name(spec)} runs in the trainer's process, because {reason}. "
+        "A crash in it ends the run; see reward.workers."
+    )
+
+
+def _load_reward(spec: FunctionSpec, args: Mapping[str, object], source: bytes | None) -> Reward:
+    function = load_function(spec, source)
+    _check_signature(function, function_name(spec), args)
+    return Reward(function, args, file_of(spec))
+
+
+def _check_signature(function: Callable[..., object], name: str, args: Mapping[str, object]) -> None:
+    try:
+        signature = inspect.signature(function)
+    except ValueError as error:
+        if isinstance(function, partial) and error.__cause__:  # Its own arguments do not fit its function.
+            raise UserError(f"Cannot call {name}: {error.__cause__}.") from None
+        return  # A function that is written in C may have no signature.
+    try:
+        signature.bind(None, **args)
+    except TypeError as error:
+        raise UserError(
+            f"Cannot call {name}{signature} with a response and the reward's arguments {args}: {error}."
+        ) from None

@@ -1,0 +1,1 @@
+"""Runs a reward in processes that can be killed."""

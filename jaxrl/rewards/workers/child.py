@@ -1,0 +1,85 @@
+"""The program that a worker runs. Its argument is the file descriptor of its socket."""
+
+import asyncio
+import ctypes
+import pickle
+import signal
+import socket
+import sys
+
+from jaxrl.errors import UserError
+from jaxrl.rewards.function_runner import FunctionRunner
+from jaxrl.rewards.state import imported_user_files, inspect_reward
+from jaxrl.rewards.types import Reward
+from jaxrl.rewards.workers.messages import Call, Cancel, Load, Loaded, Reply, receive, send
+from jaxrl.user_code import describe_error
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    if sys.platform == "linux":
+        # Stuck inside one huge multiplication, Python would never see the socket close.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection.set_inheritable(False)
+    # Not `asyncio.run`, since the reward's file may use that itself as it loads, which it does between turns.
+    loop = asyncio.new_event_loop()
+    server = _Server(*loop.run_until_complete(asyncio.open_connection(sock=connection)))
+    while load := loop.run_until_complete(server.serve_calls()):
+        server.load(load)
+
+
+class _Server:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._runner = FunctionRunner()
+        self._reward: Reward | None = None
+        self._calls: dict[int, asyncio.Task[None]] = {}
+
+    async def serve_calls(self) -> Load | None:
+        """Runs calls, several at once, until a `Load` comes or the trainer closes the socket."""
+        while message := await receive(self._reader):
+            match message:
+                case Load():
+                    return message
+                case Call(request):
+                    self._calls[request] = asyncio.create_task(self._call(message))
+                case Cancel(request) if request in self._calls:
+                    self._calls.pop(request).cancel()
+                    send(self._writer, Reply(request, error=RuntimeError("cancelled")))
+        for call in self._calls.values():
+            call.cancel()
+        await asyncio.gather(*self._calls.values(), return_exceptions=True)
+        return None
+
+    def load(self, message: Load) -> None:
+        sys.path[:] = message.import_path
+        try:
+            reward: Reward = pickle.loads(message.loader)()
+            reply = Reply(message.request, Loaded(inspect_reward(reward.function, {}).state, imported_user_files()))
+            self._reward = reward
+        except UserError as error:
+            reply = Reply(message.request, error=error)
+        except Exception as error:
+            reply = Reply(message.request, error=UserError(describe_error(error, None)))
+        send(self._writer, reply)
+
+    async def _call(self, call: Call) -> None:
+        assert self._reward
+        try:
+            response = pickle.loads(call.response)
+        except Exception as error:
+            reply = Reply(call.request, error=pickle.UnpicklingError(describe_error(error, None)))
+        else:
+            try:
+                reply = Reply(call.request, await self._runner.call(self._reward, response, call.timeout))
+            except Exception as error:
+                reply = Reply(call.request, error=error)
+        del self._calls[call.request]
+        send(self._writer, reply)
+
+
+if __name__ == "__main__":
+    main()

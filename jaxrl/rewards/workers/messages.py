@@ -1,0 +1,60 @@
+"""What the trainer and a worker say to each other over their socket pair. Each request gets one `Reply`."""
+
+import asyncio
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+
+_LENGTH_BYTES = 8
+
+
+@dataclass(frozen=True)
+class Load:
+    """Sets the reward that later calls run. The reply is a `Loaded`."""
+
+    request: int
+    loader: bytes  # a pickled function that returns a `Reward`
+    import_path: list[str]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    state: list[str]  # the variables that the reward's calls may share
+    files: set[Path]  # of the user's that the worker has imported
+
+
+@dataclass(frozen=True)
+class Call:
+    """The reply is a `Score`."""
+
+    request: int
+    response: bytes  # pickled apart, so that a row that cannot be unpickled fails only its own call
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Cancel:
+    request: int
+
+
+@dataclass(frozen=True)
+class Reply:
+    request: int
+    result: object = None
+    error: BaseException | None = None
+
+
+def send(writer: asyncio.StreamWriter, message: Load | Call | Cancel | Reply) -> None:
+    """Never waits, since the other end may be frozen."""
+    data = pickle.dumps(message)
+    if not writer.is_closing():
+        writer.write(len(data).to_bytes(_LENGTH_BYTES) + data)
+
+
+async def receive(reader: asyncio.StreamReader) -> Load | Call | Cancel | Reply | None:
+    """Returns None once the other end has gone."""
+    try:
+        length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
+        return pickle.loads(await reader.readexactly(length))
+    except (asyncio.IncompleteReadError, ConnectionError):
+        return None
