@@ -13,6 +13,7 @@ from jaxrl import losses
 from jaxrl.config import OptimizerConfig
 from jaxrl.kernels.divergence import exact_kl
 from jaxrl.kernels.head import target_logprobs
+from jaxrl.learner.accumulation import accumulate
 from jaxrl.learner.auxiliary import AuxiliaryModels, AuxiliaryParams
 from jaxrl.learner.loss import Metrics, PolicyOutputs, loss_sums, masked_sums, trajectory_weights
 from jaxrl.learner.optimizer import TrainState, apply_gradients
@@ -71,14 +72,21 @@ def gradients(
     Micro-batches add up sums, and the division comes once, after them. So how they are packed changes nothing.
     """
 
-    def micro_batch_sums(params: Params, micro: MicroBatch[Array]) -> Metrics:
+    def micro_batch_sums(
+        model: Transformer,
+        params: Params,
+        fixed: tuple[Params, AuxiliaryParams],
+        batch: Batch[Array],
+        micro: MicroBatch[Array],
+    ) -> Metrics:
+        frozen, auxiliary_params = fixed
         hidden, routes = model.hidden(params | frozen, micro.rows)
         table = model.head(params | frozen)
         temperatures = _temperatures(micro, settings.temperature)
         logprobs, entropy = target_logprobs(hidden, table, micro.targets, micro.loss_mask, temperatures, model.layout)
 
         def kl_to(other: Transformer, other_params: Params, rows: Rows) -> Float[Array, " tokens"]:
-            other_hidden, _ = other.hidden(other_params, rows)
+            other_hidden, _ = other.on(model.layout).hidden(other_params, rows)
             other_head = (other_hidden, other.head(other_params))
             return exact_kl((hidden, table), other_head, micro.loss_mask, temperatures, model.layout)
 
@@ -98,8 +106,8 @@ def gradients(
             sums["expert_tokens"] = chosen.sum((1, 2))
         return sums
 
-    count = jnp.where(batch.train_policy, batch.count, 0)
-    grads, sums = _accumulate(model, micro_batch_sums, params, batch.micro, count)
+    batch = batch._replace(count=jnp.where(batch.train_policy, batch.count, 0))
+    grads, sums = accumulate(micro_batch_sums, model, params, (frozen, auxiliary_params), batch)
     _, divisor = trajectory_weights(settings, batch.lengths - sums.pop("rejected"))
     return _divide(grads, sums, divisor)
 
@@ -108,9 +116,11 @@ def critic_gradients(
     critic: Critic, settings: StepSettings, params: Params, frozen: Params, batch: Batch[Array]
 ) -> tuple[Params, Metrics]:
     """The gradient of the value loss on a mini-batch, and its metrics."""
-    weights, divisor = trajectory_weights(settings, batch.lengths)
 
-    def micro_batch_sums(params: Params, micro: MicroBatch[Array]) -> Metrics:
+    def micro_batch_sums(
+        critic: Critic, params: Params, frozen: Params, batch: Batch[Array], micro: MicroBatch[Array]
+    ) -> Metrics:
+        weights, _ = trajectory_weights(settings, batch.lengths)
         assert micro.old_values is not None and micro.returns is not None
         values = critic.values(params | frozen, micro.rows)
         loss, clipped = losses.value_loss(values, micro.old_values, micro.returns, clip=settings.critic.value_clip)
@@ -127,7 +137,8 @@ def critic_gradients(
         }
         return masked_sums(per_token, micro.loss_mask)
 
-    grads, sums = _accumulate(critic, micro_batch_sums, params, batch.micro, batch.count)
+    grads, sums = accumulate(micro_batch_sums, critic, params, frozen, batch)
+    _, divisor = trajectory_weights(settings, batch.lengths)
     return _divide(grads, sums, divisor)
 
 
@@ -182,43 +193,6 @@ def _map_micro_batches(
         return results.at[i].set(forward(jax.tree.map(lambda array: array[i], batch.micro)))
 
     return lax.fori_loop(0, batch.count, fill, jnp.zeros(batch.micro.targets.shape, jnp.float32))
-
-
-def _accumulate(
-    model: Transformer,
-    micro_batch_sums: Callable[[Params, MicroBatch[Array]], Metrics],
-    params: Params,
-    micro_batches: MicroBatch[Array],
-    count: Int[ArrayLike, ""],
-) -> tuple[Params, Metrics]:
-    """Adds up the sums of the first `count` micro-batches, and the gradients of their `loss`.
-
-    A metric whose name starts with `max_` is a maximum, not a sum.
-    """
-
-    def differentiate(i: Int[Array, ""] | int) -> tuple[Params, Metrics]:
-        def loss(params: Params) -> tuple[Float[Array, ""], Metrics]:
-            sums = micro_batch_sums(params, jax.tree.map(lambda array: array[i], micro_batches))
-            return sums["loss"], sums
-
-        (_, sums), grads = model.value_and_grad(loss, params)
-        sharded = {name: model.layout.constrain(grad, *model.weights[name].axes) for name, grad in grads.items()}
-        return optax.tree.cast(sharded, jnp.float32), sums
-
-    def add(i: Int[Array, ""], totals: tuple[Params, Metrics]) -> tuple[Params, Metrics]:
-        total_grads, total_sums = totals
-        grads, sums = differentiate(i)
-        merged = {
-            name: jnp.maximum(total, sums[name]) if name.startswith("max_") else total + sums[name]
-            for name, total in total_sums.items()
-        }
-        return optax.tree.add(total_grads, grads), merged
-
-    if len(micro_batches.targets) == 1:
-        # With room for only one micro-batch, no second copy of the gradient is needed.
-        return jax.tree.map(lambda array: array * jnp.minimum(count, 1), differentiate(0))
-    shapes = jax.eval_shape(jax.jit(differentiate), jnp.int32(0))
-    return lax.fori_loop(0, count, add, jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes))
 
 
 def _divide(grads: Params, sums: Metrics, divisor: Real[Array, ""]) -> tuple[Params, Metrics]:

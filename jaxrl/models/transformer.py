@@ -25,6 +25,7 @@ from jaxrl.models.parts.weight import NO_LORA, Lora, Weight
 from jaxrl.parallel.sharding import ArrayT, Layout
 
 T = TypeVar("T")
+Model = TypeVar("Model", bound="Transformer")
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
 
 # Weights by dotted name, as arrays or as `ShapeDtypeStruct`s. Those under `layers.` are stacked along a first axis.
@@ -107,7 +108,7 @@ class Transformer:
             shape = (len(weight.layers) or arch.layers, *weight.shape)
             self.weights[f"layers.{name}"] = dataclasses.replace(weight, shape=shape, axes=("layers", *weight.axes))
 
-    def on(self, layout: Layout) -> "Transformer":
+    def on(self: Model, layout: Layout) -> Model:
         """The same model on another mesh. Describing its weights again would be slow."""
         moved = copy.copy(self)
         moved.layout = layout

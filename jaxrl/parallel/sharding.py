@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -69,11 +69,11 @@ class Layout:
 
     def mesh_axes(self, axis: str) -> tuple[str, ...]:
         """The mesh axes that split a logical axis, less those of size 1, over which a collective only costs a copy."""
-        return tuple(name for name in RULES[axis] if self.mesh.shape[name] > 1)
+        return tuple(name for name in RULES[axis] if self.mesh.shape[name] > 1 and name not in self.mesh.manual_axes)
 
     def shards(self, axis: str) -> int:
         """How many ways a logical axis is split."""
-        return math.prod(self.mesh.shape[name] for name in RULES[axis])
+        return math.prod(self.mesh.shape[name] for name in self.mesh_axes(axis))
 
     @property
     def stack_dtype(self) -> DTypeLike:
@@ -92,7 +92,7 @@ class Layout:
 
     def sharding(self, *axes: str | None, host: bool = False) -> NamedSharding:
         """The sharding of an array with these logical axes. `host` keeps it in host memory."""
-        return NamedSharding(self.mesh, spec(*axes), memory_kind="pinned_host" if host else None)
+        return NamedSharding(self.mesh, self._on_own_axes(spec(*axes)), memory_kind="pinned_host" if host else None)
 
     def constrain(self, x: jax.Array, *axes: str | None) -> jax.Array:
         return jax.lax.with_sharding_constraint(x, self.sharding(*axes))
@@ -116,7 +116,37 @@ class Layout:
 
     def per_device(self, function: Callable[..., Result], in_specs: object, out_specs: object) -> Callable[..., Result]:
         """`jax.shard_map` over this mesh: `function` sees one device's part of each argument."""
-        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        in_specs, out_specs = jax.tree.map(self._on_own_axes, (in_specs, out_specs))
+        axes = set(self.mesh.axis_names) - set(self.mesh.manual_axes)
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False
+        )
+
+    def per_replica(self, function: Callable[..., Result], in_specs: object) -> Callable[..., Result]:
+        """Runs `function(layout, *arguments)` on each replica apart. Nothing crosses between them unless it asks.
+
+        That `layout` is the replica's own, and the result must be the same on all.
+        """
+
+        def in_replica(*arguments: object) -> Result:
+            return function(replace(self, mesh=cast(Mesh, jax.sharding.get_abstract_mesh())), *arguments)
+
+        return jax.shard_map(
+            in_replica,
+            mesh=self.mesh,
+            in_specs=in_specs,
+            out_specs=PartitionSpec(),
+            axis_names={"replica"},
+            check_vma=False,
+        )
+
+    def _on_own_axes(self, partition: PartitionSpec) -> PartitionSpec:
+        """Inside `per_replica`, arrays are one replica's already."""
+        if not self.mesh.manual_axes:
+            return partition
+        names_of_dimensions = [(names,) if isinstance(names, str) else names or () for names in partition]
+        own = [tuple(name for name in names if name not in self.mesh.manual_axes) for names in names_of_dimensions]
+        return PartitionSpec(*(names or None for names in own))
 
 
 def round_up(number: int, multiple: int) -> int:

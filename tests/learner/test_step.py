@@ -71,7 +71,7 @@ def test_spare_capacity_changes_nothing():
         ("qwen3", {"replica": 2, "data": 2, "context": 2}),
         ("qwen3_moe", {"data": 2}),
         ("qwen3_moe", {"tensor": 2}),
-        ("qwen3_moe", {"expert": 2}),
+        ("qwen3_moe", {"replica": 2, "expert": 2}),
         ("qwen3_moe", {"context": 4}),
         ("qwen3_moe", {"data": 2, "tensor": 2, "expert": 2, "context": 2}),
     ],

@@ -105,7 +105,7 @@ def test_the_sampler_lowers_with_the_librarys_paged_attention(h100, monkeypatch,
 
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
 def test_the_step_lowers_for_cuda_with_fused_kernels(h100):
-    config = configure(mesh__expert=2, mesh__context=2, mesh__tensor=2)
+    config = configure(mesh__replica=2, mesh__expert=2, mesh__context=2, mesh__tensor=2)
     model = Transformer(ARCH, dataclasses.replace(shapes.build_model(config, ARCH).layout, platform="gpu"))
     program = tracing.trace_train_step(model, config, shapes.packing_spec(config, model, 100)).lower(
         lowering_platforms=("cuda",)
