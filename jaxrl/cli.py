@@ -3,8 +3,8 @@
 import argparse
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 from jaxrl import api
 from jaxrl.checks import check_config
@@ -100,9 +100,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
-    # With the last step saved, a stop signal has nothing left to stop.
-    with suppress(StoppedWhenFinished):
+    try:
         api.train(load_config(arguments.config, overrides))
+    except StoppedWhenFinished:
+        pass  # With the last step saved, a stop signal has nothing left to stop.
+    except SystemExit as error:  # A launcher takes status 0 to mean that the last step is saved.
+        raise UserError(f"sys.exit({error.code!r}) ended the run early:\n{traceback.format_exc(limit=-1)}") from None
 
 
 def _evaluate(arguments: argparse.Namespace, overrides: list[str]) -> None:

@@ -63,10 +63,10 @@ def on_devices(count):
     return mock.patch.object(jax, "devices", lambda *_: devices)
 
 
-def start(arguments, devices=1):
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+def start(arguments, devices=1, cwd=ROOT):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT)}
     command = [sys.executable, "-m", "jaxrl.main", *arguments]
-    return subprocess.Popen(command, cwd=ROOT, env=environment, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, cwd=cwd, env=environment, stderr=subprocess.PIPE, text=True)
 
 
 def finish(process, code=0):

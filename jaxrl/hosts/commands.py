@@ -43,6 +43,10 @@ class Hosts(Generic[Worker]):
         self._links.has_work_to_save = True
         return catching_stop_signals(self._links.request_stop)
 
+    def end_run(self, stop: Stopped) -> None:
+        """Has the other hosts raise `stop`, for a host 0 that is about to exit without leaving the with-block."""
+        self._links.end(stop)
+
     async def _broadcast(self, command: Command) -> object:
         results = await self._run([command] * self.worker.host_count, wants_results=False)
         return results[0]

@@ -97,7 +97,7 @@ class Links:
                 traceback.print_exception(error)
             self._abort(f"{self._name(self.index)} failed: {error}")
         if self.index == 0:
-            self._end(error if isinstance(error, Stopped) else None)
+            self.end(error if isinstance(error, Stopped) else None)
         self._is_closed = True
         self._listener.join()
         self.channel.close()
@@ -127,7 +127,7 @@ class Links:
         if message.stopped:
             raise Stopped(*message.stopped)
 
-    def _end(self, stop: Stopped | None) -> None:
+    def end(self, stop: Stopped | None) -> None:
         """Tells the other hosts that the run is over, and keeps the connections until they have heard."""
         self._is_ending = True
         for host in self._peers:

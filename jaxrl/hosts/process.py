@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from types import FrameType
 import fsspec.config
 import jax
 
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _our_cache_folders: set[str | None] = {None}
 
 
@@ -49,9 +51,38 @@ def catching_stop_signals(request_stop: Callable[[int], None]) -> Iterator[None]
         interactive = hasattr(sys, "ps1")
         signal.signal(signal.SIGINT, signal.default_int_handler if interactive else signal.SIG_DFL)
 
-    before = {number: signal.signal(number, on_signal) for number in (signal.SIGTERM, signal.SIGINT)}
+    before = {number: signal.signal(number, on_signal) for number in _STOP_SIGNALS}
     try:
-        yield
+        with _watching_signals(request_stop):
+            yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def _watching_signals(request_stop: Callable[[int], None]) -> Iterator[None]:
+    """Notices stop signals in a thread too: handlers wait while the main thread is in a call like `os.system`."""
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+
+    def watch() -> None:
+        while numbers := reader.recv(1):
+            if numbers[0] in _STOP_SIGNALS:
+                request_stop(numbers[0])
+
+    watcher = threading.Thread(target=watch, name="jaxrl-signals", daemon=True)
+    watcher.start()
+    before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(before)
+        writer.shutdown(socket.SHUT_WR)
+        watcher.join()
+        reader.close()
+        writer.close()
+
+
+# Or a signal to a forked child, as from `multiprocessing.Pool.terminate`, would be written to our socket.
+os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))

@@ -91,6 +91,9 @@ class Run(Generic[Progress]):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._cleanup.close()
 
     @property

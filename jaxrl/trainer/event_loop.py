@@ -2,7 +2,9 @@
 
 import asyncio
 import concurrent.futures
+import sys
 import threading
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -23,6 +25,7 @@ class EventLoop(ABC):
         self._loop.set_default_executor(ToolThreads(tool_threads))
         self._thread = threading.Thread(target=self._serve, name="jaxrl-loop", daemon=True)
         self._closing = False
+        self._running_in = threading.get_ident()
 
     def __enter__(self) -> Self:
         return self
@@ -38,7 +41,18 @@ class EventLoop(ABC):
     def run(self, coroutine: Coroutine[object, None, Result]) -> Result:
         """Runs a coroutine on the loop, and waits for its result. A `KeyboardInterrupt` meanwhile cancels it."""
 
+    def is_blocked_for(self, seconds: float) -> bool:
+        """Waits that long for the loop to run a callback. Call it from another thread."""
+        responded = threading.Event()
+        self._loop.call_soon_threadsafe(responded.set)
+        return not responded.wait(seconds) and self._loop.is_running()
+
+    def current_call(self) -> str:
+        """The last lines of the stack of the loop's thread."""
+        return "".join(traceback.format_stack(sys._current_frames()[self._running_in], limit=8)).rstrip()
+
     def _serve(self) -> None:
+        self._running_in = threading.get_ident()
         while not self._closing:
             # These two stop a loop when a task raises them. They also reach whatever awaits that task.
             with suppress(SystemExit, KeyboardInterrupt):
@@ -58,7 +72,11 @@ class ForegroundLoop(EventLoop):
     def run(self, coroutine: Coroutine[object, None, Result]) -> Result:
         task = self._loop.create_task(coroutine)
         try:
-            return self._loop.run_until_complete(task)
+            while not task.done():
+                # `sys.exit` in any task stops the loop. It also reaches whatever awaits that task.
+                with suppress(SystemExit):
+                    self._loop.run_until_complete(task)
+            return task.result()
         finally:
             task.cancel()
 

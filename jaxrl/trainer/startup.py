@@ -23,8 +23,10 @@ from jaxrl.runs.run import Run
 from jaxrl.runs.run_folder import RunFolder
 from jaxrl.trainer.announcements import announce_model, announce_prompt
 from jaxrl.trainer.base_model import BaseModel
+from jaxrl.trainer.blocked_stop import stopping_when_blocked
 from jaxrl.trainer.engines import Engine, EngineNeeds, StartEngine, prepare_engine
 from jaxrl.trainer.event_loop import EventLoop, make_event_loop
+from jaxrl.trainer.exits import reporting_sudden_exits
 from jaxrl.trainer.task import load_held_out_sets, make_chat, make_evaluator, start_harnesses
 from jaxrl.trainer.trainer import WORDING, Trainer
 from jaxrl.trainer.training_run import FollowerRun, TrainingRun
@@ -41,11 +43,15 @@ def start_training(config: Config, *, own_loop: bool) -> Iterator[TrainingRun | 
     """
     base = BaseModel(config)
     start_engine = prepare_engine(config)
-    with join_cluster(config, base) as hosts, ExitStack() as cleanup:
+    with reporting_sudden_exits(), join_cluster(config, base) as hosts, ExitStack() as cleanup:
         if hosts.is_leader:
             loop = cleanup.enter_context(make_event_loop(config.rollout.tool_threads, between_calls=own_loop))
             trainer, first_step_is_logged = _build_trainer(config, base, hosts, start_engine, loop, cleanup)
-            with hosts.catching_stop_signals(), TrainingRun(trainer, loop, first_step_is_logged) as run:
+            with (
+                hosts.catching_stop_signals(),
+                stopping_when_blocked(trainer, loop),
+                TrainingRun(trainer, loop, first_step_is_logged) as run,
+            ):
                 yield run
             if trainer.run.finished:
                 log.info("Finished %d steps in %s.", config.steps, trainer.run.folder.path)

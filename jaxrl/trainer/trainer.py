@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from jaxrl.config import Config
@@ -70,6 +72,9 @@ class Trainer:
         self._worker = self.hosts.worker
         self._alarms = Alarms(self.config, self.run.folder.metrics())
         self._evaluation: Metrics | None = None  # of the current weights, once there is one
+        self._shards_of_hosts: list[list[int]] = []
+        # Updates and saves run here, one at a time, so that an episode that blocks the loop cannot leave one half done.
+        self._state_thread = ThreadPoolExecutor(1, "jaxrl-state")
 
     async def collect(self) -> Rollout:
         """Publishes the weights, and gathers the scored groups of the next step."""
@@ -87,14 +92,10 @@ class Trainer:
 
     async def update(self, rollout: Rollout) -> Line:
         """Trains on the kept groups, saves and evaluates if those are due, and logs the step. Returns its line."""
-        step = self.run.step + 1
-        groups = rollout.groups
         self._evaluation = None
-        metrics = await self._learn(step, groups.kept)
-        kl_factor = self._next_kl_factor(metrics, len(groups.kept))
-        metrics |= await self._record_rollout(step, rollout)
-        self._check_groups(step, metrics, groups)
-        self.run.progress = Progress(step, groups.draws, metrics, kl_factor)
+        await asyncio.wrap_future(self._in_state_thread(partial(self._advance, rollout)))
+        progress = self.run.progress
+        self.run.progress = replace(progress, metrics=progress.metrics | self.sampler.take_metrics())
         await self._worker.call(Worker.stop_profile)
         if self.run.checkpoint_due():
             await self.save()
@@ -122,13 +123,15 @@ class Trainer:
 
     async def save(self) -> None:
         """Starts to write a checkpoint, unless the current step has one."""
-        if self.run.unsaved:
-            with self.run.saving() as record:
-                await self._enter_phase(self.run.step, "checkpoint")
-                await self._worker.call(Worker.save, self.run.step, record)
+        await asyncio.wrap_future(self._in_state_thread(self._save))
 
     async def wait_for_checkpoints(self) -> None:
-        await self._worker.call(Worker.wait_for_checkpoints)
+        await asyncio.wrap_future(self._in_state_thread(self._wait_for_checkpoints))
+
+    def save_from_another_thread(self) -> None:
+        """Waits for any update, and writes a whole checkpoint. It has no need of the event loop."""
+        self._in_state_thread(self._save).result()
+        self._in_state_thread(self._wait_for_checkpoints).result()
 
     async def close(self) -> None:
         """Ends any sampling, and waits for the last checkpoint."""
@@ -140,16 +143,38 @@ class Trainer:
         if self.hosts.stop_signal:
             raise self.run.stopped_by(self.hosts.stop_signal)
 
+    def _in_state_thread(self, work: Callable[[], Coroutine[object, None, None]]) -> Future[None]:
+        return self._state_thread.submit(lambda: asyncio.run(work()))
+
+    async def _save(self) -> None:
+        if self.run.unsaved:
+            with self.run.saving() as record:
+                await self._enter_phase(self.run.step, "checkpoint")
+                await self._worker.call(Worker.save, self.run.step, record)
+
+    async def _wait_for_checkpoints(self) -> None:
+        await self._worker.call(Worker.wait_for_checkpoints)
+
+    async def _advance(self, rollout: Rollout) -> None:
+        """Takes the weights, the saved responses and the run's progress from one step to the next."""
+        step = self.run.step + 1
+        groups = rollout.groups
+        metrics = await self._learn(step, groups.kept)
+        kl_factor = self._next_kl_factor(metrics, len(groups.kept))
+        metrics |= self._record_rollout(step, rollout)
+        self._check_groups(step, metrics, groups)
+        self.run.progress = Progress(step, groups.draws, metrics, kl_factor)
+
     async def _learn(self, step: int, groups: list[Group]) -> Metrics:
         """Packs the groups into mini-batches, and updates the weights on each."""
         config = self.config
         started_at = time.monotonic()
         kl_coef = config.kl.coef * self.run.progress.kl_factor if config.kl.target else config.kl.coef
-        batches, penalty = await asyncio.to_thread(make_batches, groups, step, config, self.packing, kl_coef)
+        batches, penalty = make_batches(groups, step, config, self.packing, kl_coef)
         await self._enter_phase(step, "reference_logprob")
-        shards_of_hosts = await self._worker.gather(Worker.token_shards)
+        self._shards_of_hosts = self._shards_of_hosts or await self._worker.gather(Worker.token_shards)
         for batch in batches:
-            parts = await asyncio.to_thread(split_by_host, batch, shards_of_hosts, self.model.layout)
+            parts = split_by_host(batch, self._shards_of_hosts, self.model.layout)
             await self._worker.scatter(Worker.stage, parts)
             del parts  # before the next are made; with routes, they can be gigabytes
         await self._enter_phase(step, "actor_update")
@@ -178,11 +203,10 @@ class Trainer:
         samples = groups * self.config.rollout.samples_per_prompt
         return adapt_kl_coef(factor, measured, target=kl.target, samples=samples, horizon=kl.horizon)
 
-    async def _record_rollout(self, step: int, rollout: Rollout) -> Metrics:
-        """Writes the step's responses. Returns the metrics of its groups, of the sampler and of its times."""
-        responses = await asyncio.to_thread(summaries.step_records, rollout.groups, self.tokenizer, step)
-        await asyncio.to_thread(self.run.log_responses, step, responses)
-        metrics = summaries.collection_metrics(rollout.groups, step) | self.sampler.take_metrics()
+    def _record_rollout(self, step: int, rollout: Rollout) -> Metrics:
+        """Writes the step's responses. Returns the metrics of its groups and of its times."""
+        self.run.log_responses(step, summaries.step_records(rollout.groups, self.tokenizer, step))
+        metrics = summaries.collection_metrics(rollout.groups, step)
         seconds = time.monotonic() - rollout.started_at
         metrics["time/sample"] = rollout.sampled_at - rollout.started_at
         metrics["time/trainer_idle"] = rollout.sampled_at - rollout.published_at

@@ -45,7 +45,7 @@ SAMPLE = Path(__file__).parents[1] / "stored" / "format_1"
 
 # Without refills a step is 8 calls, and the first here is of step 3.
 REWARDS = """
-import itertools, os, signal, time
+import asyncio, itertools, os, signal, sys, time
 
 calls = itertools.count()
 
@@ -65,10 +65,20 @@ def unruly(response):
         raise ValueError("half a character: " + chr(0xDC80))
     return {"reward": response.tokens[0] % 2, "huge": 1.7e308}
 
+def leaves(response):
+    return os._exit(0) if response.tokens[0] % 4 == 0 else response.tokens[0] % 2
+
+async def exits_in_a_task(sampler, problem):
+    async def leave():
+        sys.exit(0)
+    if next(calls) == 0:
+        await asyncio.gather(leave())
+    return await sampler.generate(problem.tokens)
+
 def interrupted(response):
     call = next(calls)
     if call == 8:
-        os.kill(os.getpid(), signal.SIGINT)
+        os.kill(os.getppid(), signal.SIGINT)
         time.sleep(60)
     return response.tokens[0] % 2
 """
@@ -147,6 +157,24 @@ def test_a_lone_surrogate_and_a_huge_part_from_a_reward_are_logged(run, train):
     (error,) = (each["error"] for each in tiny_runs.lines(run / "trajectories/step_000003.jsonl") if "error" in each)
     assert "half a character: \udc80" in error
     assert tiny_runs.metrics(run)[3]["reward/parts/huge"] == pytest.approx(1.7e308)
+
+
+def test_os_exit_in_a_reward_costs_only_its_response(run, train):
+    train(0, steps=4, reward__name="faults.py:leaves", reward__retries=0)
+    records = [record for step in (3, 4) for record in tiny_runs.lines(run / f"trajectories/step_{step:06d}.jsonl")]
+    failed = [record for record in records if "error" in record]
+    assert failed and all("exited with status 0" in record["error"] for record in failed)
+    assert {record["response"][:1] for record in failed}.isdisjoint(
+        record["response"][:1] for record in records if "error" not in record and record["response"]
+    )
+    assert saved(run)[-1] == 4
+
+
+def test_sys_exit_costs_a_group_in_an_episodes_task_and_is_an_error_elsewhere(run, train):
+    (warning,) = train(0, steps=3, rollout__episode="faults.py:exits_in_a_task")
+    assert "SystemExit: 0" in warning and saved(run)[-1] == 3
+    Path("recipe.py").write_text("import sys\ndef get_config(): sys.exit(0)")
+    assert cli.main(["train", "--config=recipe.py"]) == 1
 
 
 def test_a_checkpoint_whose_array_has_changed_is_set_aside(run, train, capfd):
