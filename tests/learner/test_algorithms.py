@@ -106,7 +106,7 @@ class Both:
         self.config = config = Config(rollout=rollout, optimizer=adam(0.01), **sections)
         config.data.max_prompt_tokens = 30
         check_config(config)
-        devices = jax.devices()[: config.mesh.tensor * config.mesh.context]
+        devices = jax.devices()[: (config.mesh.replica or 1) * config.mesh.tensor * config.mesh.context]
         model = shapes.build_model(config, read_architecture(tiny.hf_config("qwen3")), devices)
         self.spec = shapes.packing_spec(config, model, 30)
         self.learner = tiny.learner(model, config, self.spec, **SEEDS)
@@ -184,7 +184,7 @@ def test_a_users_objective_with_exact_divergences_and_a_token_mask(teacher, obje
         importance=ImportanceConfig("token", "mask", 0.7, 1.3),
         kl=KLConfig(0.5, "exact", clamp=2.5),
         distill=DistillConfig(teacher, 0.3, "exact"),
-        mesh=MeshConfig(tensor=2, context=2),
+        mesh=MeshConfig(replica=2, tensor=2, context=2),
     ).step()
     in_part(logged, "mismatch/masked")
     assert logged["objective/doubled"] == pytest.approx(2 * logged["entropy"]) and logged["kl"] < 2.49

@@ -97,7 +97,7 @@ def test_nothing_compiles_after_the_first_step_and_an_empty_batch_still_steps():
 
 @pytest.mark.parametrize("lora", [0, 4])
 def test_host_memory_changes_nothing(lora):
-    model, results = tiny.model(lora=lora, data=2), []
+    model, results = tiny.model(lora=lora, data=2, replica=2 if lora else 1), []
     for offload in (False, True):
         memory = MemoryConfig(offload_optimizer=offload, offload_frozen=offload)
         trainer = tiny.learner(model, Config(kl=KLConfig(0.1), memory=memory))

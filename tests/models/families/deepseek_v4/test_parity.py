@@ -124,7 +124,7 @@ def test_replay_overrides_scores_but_not_the_table():
 
 @pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
 def test_experts_context_and_tensor_shards_replaying_routes_equal_one_device():
-    model = tiny_deepseek.model(remat="attention", expert=2, context=2, tensor=2)
+    model = tiny_deepseek.model(remat="attention", replica=2, expert=2, context=2, tensor=2)
     pairs = zip(DOCUMENTS, forward(INPUTS)[1], strict=True)
     documents = [Trajectory((dataclasses.replace(t.sequences[0], routes=routes),)) for t, routes in pairs]
     spec = packing(model, 192, replay=tiny_deepseek.REPLAY)
