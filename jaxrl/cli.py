@@ -104,7 +104,10 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
         api.train(load_config(arguments.config, overrides))
     except StoppedWhenFinished:
         pass  # With the last step saved, a stop signal has nothing left to stop.
-    except SystemExit as error:  # A launcher takes status 0 to mean that the last step is saved.
+    except SystemExit as error:
+        if error.code:
+            raise
+        # A launcher takes status 0 to mean that the last step is saved.
         raise UserError(f"sys.exit({error.code!r}) ended the run early:\n{traceback.format_exc(limit=-1)}") from None
 
 

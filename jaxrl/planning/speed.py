@@ -33,17 +33,17 @@ def update_seconds(config: Config, model: Transformer, packing: PackingSpec, har
     seconds = flops / (CHIPS[hardware.chip].tflops * 1e12 * _EFFICIENCY)
     # Each collective comes three times: in the forward pass, in its repeat, and in the backward pass.
     seconds += 3 * model.arch.layers * _layer_collective_seconds(model, footprint, packing, hardware)
-    if layout.mesh.shape["replica"] > 1:
-        link = _BETWEEN_SLICES if layout.platform == "tpu" else _BETWEEN_NODES
-        seconds += 2 * footprint.trained * footprint.itemsize / link
     offloaded = 0.0
     if memory.remat == "offload":
         offloaded += footprint.layer_inputs(packing.row_length // layout.context)
     if memory.offload_frozen:
         offloaded += footprint.frozen * footprint.itemsize
     seconds += 2 * offloaded / _HOST_LINK
-    optimizer_seconds = 16 * footprint.trained / _HOST_LINK if memory.offload_optimizer else 0
-    return seconds * packing.capacity + optimizer_seconds
+    seconds_in_each_update = 16 * footprint.trained / _HOST_LINK if memory.offload_optimizer else 0
+    if layout.mesh.shape["replica"] > 1:  # The summed gradient, in float32, goes out and comes back.
+        link = _BETWEEN_SLICES if layout.platform == "tpu" else _BETWEEN_NODES
+        seconds_in_each_update += 2 * 4 * footprint.trained / link
+    return seconds * packing.capacity + seconds_in_each_update
 
 
 def _micro_batch_flops(model: Transformer, packing: PackingSpec, remat: str) -> float:
