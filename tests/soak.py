@@ -183,9 +183,10 @@ def main():
     folder.mkdir(parents=True)
     model = tiny.write_model(folder / "model", "qwen3", architectures=["Qwen3ForCausalLM"])
     choices = random.Random(arguments.seed)
-    with _fleet(model, folder / "servers.txt", arguments.servers) as fleet:
+    listed = folder / "servers.txt"
+    with _fleet(model, listed, arguments.servers) as fleet:
         for staleness in arguments.staleness:
-            soak = Soak(folder / f"staleness_{staleness}", model, fleet, folder / "servers.txt", staleness, arguments.seed)
+            soak = Soak(folder / f"staleness_{staleness}", model, fleet, listed, staleness, arguments.seed)
             victims = choices.choices(list(VICTIMS), list(VICTIMS.values()), k=arguments.kills)
             print(json.dumps(soak.run(victims)), flush=True)
 

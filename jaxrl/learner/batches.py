@@ -1,7 +1,8 @@
 """From scored groups to the mini-batches of a step."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -15,13 +16,16 @@ from jaxrl.learner.regrouping import regroup
 from jaxrl.rollout.limits import limits
 from jaxrl.rollout.types import Group, Trajectory
 
+PackBatch = Callable[[], Batch[np.ndarray]]
 
-def make_batches(
+
+def plan_batches(
     groups: Sequence[Group], step: int, config: Config, spec: PackingSpec, kl_coef: float = 0.0
-) -> tuple[list[Batch[np.ndarray]], float | None]:
-    """Computes the advantages of `groups`, and packs them into the mini-batches of `step`.
+) -> tuple[list[PackBatch], float | None]:
+    """Computes the advantages of `groups`, and deals them into the mini-batches of `step`.
 
-    Returns at least one mini-batch, even an empty one, and the mean overlong penalty, which is None with no groups.
+    Returns what packs each mini-batch, and the mean overlong penalty, which is None with no groups. There is at least
+    one mini-batch, even an empty one.
     """
     algorithm = config.algorithm
     rewards, penalties = _shaped_rewards(groups, config)
@@ -43,13 +47,21 @@ def make_batches(
     if spec.regroup and len(mini_batches) > 1:
         mini_batches = regroup(mini_batches, lambda members: footprint(*packing_arguments(members)), spec.rows)
 
-    batches = []
-    for members in mini_batches:
+    def pack_batch(members: Int[np.ndarray, " groups"]) -> Batch[np.ndarray]:
         batch = pack(*packing_arguments(members))
         batch.rewards[: rewards[members].size] = rewards[members].ravel()
-        batches.append(_with_schedule(batch, config, step)._replace(kl_coef=np.float32(kl_coef)))
+        return _with_schedule(batch, config, step)._replace(kl_coef=np.float32(kl_coef))
+
     mean_penalty = float(penalties[: len(groups)].mean()) if groups else None
-    return batches, mean_penalty
+    return [partial(pack_batch, members) for members in mini_batches], mean_penalty
+
+
+def make_batches(
+    groups: Sequence[Group], step: int, config: Config, spec: PackingSpec, kl_coef: float = 0.0
+) -> tuple[list[Batch[np.ndarray]], float | None]:
+    """`plan_batches`, with every mini-batch packed at once."""
+    packers, mean_penalty = plan_batches(groups, step, config, spec, kl_coef)
+    return [pack_batch() for pack_batch in packers], mean_penalty
 
 
 def _shaped_rewards(

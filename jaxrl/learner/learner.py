@@ -73,16 +73,24 @@ class Learner:
             self._move(jax.tree.map(lambda sharding: sharding.with_memory_kind("pinned_host"), shardings))
 
     def stage(self, batch: Batch[np.ndarray]) -> None:
-        """Puts this host's part of a mini-batch on the devices, and adds what the models say of it as they are now."""
+        """Puts this host's part of a mini-batch on the devices, and adds what the models say of it as they are now.
+
+        It returns while they compute, so that the next can arrive meanwhile.
+        """
         if self._device_shardings is not None:
             self._move(self._device_shardings)
             self._device_shardings = None
         is_used_after_an_update = self._settings.algorithm.epochs > 1 or bool(self._staged)
         off_policy = bool(batch.train_policy) and is_used_after_an_update
-        staged = self._with_model_outputs(to_devices(batch, self.capacity, self.model.layout), off_policy=off_policy)
+        staged = to_devices(batch, self.capacity, self.model.layout)
+        self.finish_staging()
+        staged = self._with_model_outputs(staged, off_policy=off_policy)
         if self._settings.counts_rejections_first:
             staged = staged._replace(rejected=self._rejected(staged))
-        self._staged.append(jax.block_until_ready(staged))
+        self._staged.append(staged)
+
+    def finish_staging(self) -> None:
+        jax.block_until_ready(self._staged[-1:])
 
     def update(self) -> list[Metrics]:
         """Makes one update for each staged mini-batch in each epoch, and returns their metrics on the host."""

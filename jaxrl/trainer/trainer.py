@@ -11,13 +11,11 @@ from typing import TYPE_CHECKING, TypeVar
 from jaxrl.config import Config
 from jaxrl.hosts.commands import Hosts
 from jaxrl.learner.auxiliary import AuxiliaryModels
-from jaxrl.learner.batches import make_batches
-from jaxrl.learner.host_rows import split_by_host
+from jaxrl.learner.batches import plan_batches
 from jaxrl.learner.packing import PackingSpec
 from jaxrl.losses import adapt_kl_coef
 from jaxrl.models.transformer import Transformer
 from jaxrl.rollout.collection import Collection, Collector
-from jaxrl.rollout.types import Group
 from jaxrl.runs.resume import Progress
 from jaxrl.runs.run import Run, Wording
 from jaxrl.samplers.types import Sampler
@@ -26,6 +24,7 @@ from jaxrl.telemetry.alarms import Alarms
 from jaxrl.telemetry.metrics import Line, Metrics, number
 from jaxrl.telemetry.utilization import mfu
 from jaxrl.trainer.evaluation import Evaluator
+from jaxrl.trainer.staging import stage_batches
 from jaxrl.trainer.worker import Worker
 
 if TYPE_CHECKING:  # slow to import
@@ -159,27 +158,25 @@ class Trainer:
         """Takes the weights, the saved responses and the run's progress from one step to the next."""
         step = self.run.step + 1
         groups = rollout.groups
-        metrics = await self._learn(step, groups.kept)
+        metrics = await self._learn(step, groups)
         kl_factor = self._next_kl_factor(metrics, len(groups.kept))
-        metrics |= self._record_rollout(step, rollout)
+        metrics |= self._rollout_metrics(step, rollout)
         self._check_groups(step, metrics, groups)
         self.run.progress = Progress(step, groups.draws, metrics, kl_factor)
 
-    async def _learn(self, step: int, groups: list[Group]) -> Metrics:
-        """Packs the groups into mini-batches, and updates the weights on each."""
+    async def _learn(self, step: int, groups: Collection) -> Metrics:
+        """Updates the weights on each mini-batch of the kept groups, and meanwhile saves the responses."""
         config = self.config
         started_at = time.monotonic()
         kl_coef = config.kl.coef * self.run.progress.kl_factor if config.kl.target else config.kl.coef
-        batches, penalty = make_batches(groups, step, config, self.packing, kl_coef)
+        packers, penalty = plan_batches(groups.kept, step, config, self.packing, kl_coef)
         await self._enter_phase(step, "reference_logprob")
         self._shards_of_hosts = self._shards_of_hosts or await self._worker.gather(Worker.token_shards)
-        for batch in batches:
-            parts = split_by_host(batch, self._shards_of_hosts, self.model.layout)
-            await self._worker.scatter(Worker.stage, parts)
-            del parts  # before the next are made; with routes, they can be gigabytes
+        batches = await stage_batches(packers, self._worker, self._shards_of_hosts, self.model.layout)
         await self._enter_phase(step, "actor_update")
-        updates = await self._worker.call(Worker.update)
-        metrics = summaries.update_metrics(batches, updates)
+        updating = asyncio.create_task(self._worker.call(Worker.update))
+        await asyncio.to_thread(self._log_responses, step, groups)
+        metrics = summaries.update_metrics(batches, await updating)
         seconds = time.monotonic() - started_at
         metrics["reward/overlong_penalty"] = penalty
         metrics["time/train"] = seconds
@@ -203,9 +200,11 @@ class Trainer:
         samples = groups * self.config.rollout.samples_per_prompt
         return adapt_kl_coef(factor, measured, target=kl.target, samples=samples, horizon=kl.horizon)
 
-    def _record_rollout(self, step: int, rollout: Rollout) -> Metrics:
-        """Writes the step's responses. Returns the metrics of its groups and of its times."""
-        self.run.log_responses(step, summaries.step_records(rollout.groups, self.tokenizer, step))
+    def _log_responses(self, step: int, groups: Collection) -> None:
+        self.run.log_responses(step, summaries.step_records(groups, self.tokenizer, step))
+
+    def _rollout_metrics(self, step: int, rollout: Rollout) -> Metrics:
+        """Returns the metrics of the step's groups and of its times."""
         metrics = summaries.collection_metrics(rollout.groups, step)
         seconds = time.monotonic() - rollout.started_at
         metrics["time/sample"] = rollout.sampled_at - rollout.started_at

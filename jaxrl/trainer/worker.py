@@ -134,6 +134,9 @@ class Worker:
     def stage(self, own_part: Batch[np.ndarray]) -> None:
         self.learner.stage(own_part)
 
+    def finish_staging(self) -> None:
+        self.learner.finish_staging()
+
     def update(self) -> list[UpdateSums]:
         return self.learner.update()
 

@@ -184,7 +184,7 @@ def test_a_users_objective_with_exact_divergences_and_a_token_mask(teacher, obje
         importance=ImportanceConfig("token", "mask", 0.7, 1.3),
         kl=KLConfig(0.5, "exact", clamp=2.5),
         distill=DistillConfig(teacher, 0.3, "exact"),
-        mesh=MeshConfig(replica=2, tensor=2, context=2),
+        mesh=MeshConfig(replica=2, tensor=2),
     ).step()
     in_part(logged, "mismatch/masked")
     assert logged["objective/doubled"] == pytest.approx(2 * logged["entropy"]) and logged["kl"] < 2.49
