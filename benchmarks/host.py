@@ -28,7 +28,7 @@ from jaxrl.rollout.groups import GroupRunner
 from jaxrl.runs.run_folder import RunFolder
 from jaxrl.samplers.types import Sampler, Sampling, Sequence
 from jaxrl.telemetry import summaries
-from jaxrl.telemetry.utilization import mfu
+from jaxrl.telemetry.utilization import seconds_at_peak
 
 SAMPLES, LONGEST_PROMPT = 8, 256
 SENTENCES = (
@@ -121,7 +121,7 @@ class Bench:
                 batches, _ = make_batches(groups.kept, 1, config, spec)
             with timed("metrics"):
                 metrics = summaries.update_metrics(batches, [UPDATE]) | summaries.collection_metrics(groups, 1)
-                metrics["time/mfu"] = mfu(self.model, batches, 1.0, peak_tflops=config.telemetry.peak_tflops)
+                metrics["time/mfu"] = seconds_at_peak(self.model, batches, peak_tflops=config.telemetry.peak_tflops)
                 self.folder.append("metrics", [metrics])
                 del batches
             with timed("trajectories"):

@@ -40,7 +40,6 @@ from jaxrl.rollout.collection import Collection
 from jaxrl.rollout.types import Attempt, Group, Trajectory
 from jaxrl.samplers.types import Sequence
 from jaxrl.telemetry import summaries
-from jaxrl.telemetry.utilization import head_flops, layer_flops
 from jaxrl.trainer.staging import stage_batches
 from jaxrl.trainer.worker import Worker
 
@@ -137,10 +136,6 @@ async def run_step(leader: Hosts, config: Config, model: Transformer, packing: P
     with timed("metrics"):
         summaries.update_metrics(batches, [UPDATE])
         summaries.collection_metrics(Collection(kept=groups), 1)
-        for micro in (batch.micro for batch in batches):  # as `mfu` does, which needs real devices
-            positions = micro.rows.positions[micro.real]
-            layer_flops(model, len(positions), model.family.keys_seen(positions))
-            head_flops(model, int(micro.loss_mask.sum()))
     return seconds
 
 

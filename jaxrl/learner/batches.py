@@ -11,7 +11,7 @@ from jaxrl import losses
 from jaxrl.config import Config
 from jaxrl.learner.advantages import per_trajectory
 from jaxrl.learner.optimizer import learning_rate
-from jaxrl.learner.packing import Batch, PackingSpec, footprint, pack
+from jaxrl.learner.packing import Batch, PackingSpec, pack, prompt_groups
 from jaxrl.learner.regrouping import regroup
 from jaxrl.rollout.limits import limits
 from jaxrl.rollout.types import Group, Trajectory
@@ -45,7 +45,8 @@ def plan_batches(
 
     mini_batches = np.array_split(np.arange(len(groups)), max(1, min(algorithm.mini_batches, len(groups))))
     if spec.regroup and len(mini_batches) > 1:
-        mini_batches = regroup(mini_batches, lambda members: footprint(*packing_arguments(members)), spec.rows)
+        to_place = [prompt_groups(*packing_arguments(members)) for members in np.arange(len(groups))[:, None]]
+        mini_batches = regroup(mini_batches, to_place, spec)
 
     def pack_batch(members: Int[np.ndarray, " groups"]) -> Batch[np.ndarray]:
         batch = pack(*packing_arguments(members))

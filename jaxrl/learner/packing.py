@@ -106,15 +106,18 @@ def pack(
     return Batch(writer.micro_batches(), np.int32(count), padded_advantages, lengths, np.zeros_like(padded_advantages))
 
 
-def footprint(
+def prompt_groups(
     trajectories: abc.Sequence[Trajectory],
     advantages: Float[np.ndarray, " trajectories"],
     spec: PackingSpec,
     trained: abc.Sequence[bool],
-) -> tuple[int, int]:
-    """The tokens that `pack` has to place, and the fewest rows that it finds for them."""
-    groups, _ = _group_by_prompt(trajectories, advantages, spec, trained)
-    return sum(map(packed_length, groups)), min(map(len, candidate_packings(groups, spec.row_length, spec.rows)))
+) -> list[PromptGroup]:
+    """What `pack` has to place."""
+    return _group_by_prompt(trajectories, advantages, spec, trained)[0]
+
+
+def fewest_rows(groups: list[PromptGroup], spec: PackingSpec) -> int:
+    return min(map(len, candidate_packings(groups, spec.row_length, spec.rows)))
 
 
 def _group_by_prompt(
@@ -125,6 +128,7 @@ def _group_by_prompt(
 ) -> tuple[list[PromptGroup], Int[np.ndarray, " trajectories"]]:
     """The sequences that must go through the model, and each trajectory's number of loss tokens."""
     groups: dict[abc.Hashable, PromptGroup] = {}
+    routes_by_prompt: dict[bytes, list[bytes]] = {}
     lengths = np.zeros(spec.trajectories, np.int32)
     for i, trajectory in enumerate(trajectories):
         if trained is not None and not trained[i]:
@@ -136,20 +140,24 @@ def _group_by_prompt(
                 length = packed_length([item])
                 if length > spec.row_length:
                     raise ValueError(f"A sequence of {length} tokens is longer than a row of {spec.row_length}.")
-                prompt = _prompt_key(sequence, spec)
+                prompt = _prompt_key(sequence, spec, routes_by_prompt)
                 groups.setdefault(prompt if spec.share_prompts else len(groups), []).append(item)
             lengths[i] += loss_tokens
     return list(groups.values()), lengths
 
 
-def _prompt_key(sequence: Sequence, spec: PackingSpec) -> tuple[bytes, bytes]:
+def _prompt_key(sequence: Sequence, spec: PackingSpec, routes_by_prompt: dict[bytes, list[bytes]]) -> tuple[bytes, int]:
     """Equal for sequences that can share a prompt: it has the same tokens, and the same routes if they are replayed."""
     routes = b""
     if spec.replay:
         if sequence.routes is None or len(sequence.routes) != len(sequence.prompt) + len(sequence.response) - 1:
             raise ValueError("Routing replay needs the routes of every prompt and response token but the last.")
         routes = sequence.routes[: len(sequence.prompt) - 1].tobytes()
-    return sequence.prompt.tobytes(), routes
+    prompt = sequence.prompt.tobytes()
+    seen = routes_by_prompt.setdefault(prompt, [])  # Comparing routes is far quicker than hashing them.
+    if routes not in seen:
+        seen.append(routes)
+    return prompt, seen.index(routes)
 
 
 class _RowWriter:
@@ -158,6 +166,7 @@ class _RowWriter:
     def __init__(self, row_count: int, spec: PackingSpec) -> None:
         self._spec = spec
         self._row_count = row_count
+        self._filled = [0] * row_count  # tokens in each row
         shape = (row_count, spec.row_length)
         padding = Rows.padding((1, spec.row_length), spec.vocab)
         rows = jax.tree.map(lambda array: np.repeat(array, row_count, axis=0), padding)
@@ -165,7 +174,8 @@ class _RowWriter:
             # Padding goes to the experts in rotation, so as not to crowd one.
             layers, top_k, experts = spec.replay
             rotation = (np.arange(spec.row_length * top_k) % experts).astype(route_type(experts))
-            rows = rows._replace(routes=np.tile(rotation.reshape(-1, 1, top_k), (row_count, 1, layers, 1)))
+            self._padding_routes = np.tile(rotation.reshape(-1, 1, top_k), (1, layers, 1))
+            rows = rows._replace(routes=np.empty((*shape, layers, top_k), rotation.dtype))
         self._arrays = MicroBatch(
             rows=rows,
             targets=np.zeros(shape, np.int32),
@@ -191,10 +201,14 @@ class _RowWriter:
                 self._write_inputs(row, start, item.sequence, response, visible_until=end - 1)
                 self._write_targets((row, slice(start, end)), item)
                 start = end
+        self._filled[row] = start
 
     def micro_batches(self) -> MicroBatch[np.ndarray]:
         """Puts each row in `spec.order`, and joins every `spec.rows` of them end to end."""
         spec = self._spec
+        if (routes := self._arrays.rows.routes) is not None:  # They are large, so each place is written only once.
+            for row, filled in enumerate(self._filled):
+                routes[row, filled:] = self._padding_routes[filled:]
 
         def stack(array: np.ndarray) -> np.ndarray:
             if spec.order is not None:

@@ -1,29 +1,36 @@
 """`algorithm.regroup`: swaps groups between mini-batches, so that their last micro-batches hold little padding."""
 
-from collections.abc import Callable
+import functools
 
 import numpy as np
 from jaxtyping import Int
 
+from jaxrl.learner.best_fit import PromptGroup, packed_length
+from jaxrl.learner.packing import PackingSpec, fewest_rows
 from jaxrl.parallel.sharding import round_up
 
 _SPARE_ROWS = (0, 1, 2, 4, 8)  # rows' worth of tokens to leave free, tried in turn, since packing leaves gaps
 
 
-def regroup(
-    mini_batches: list[np.ndarray], footprint: Callable[[np.ndarray], tuple[int, int]], micro_batch_rows: int
-) -> list[np.ndarray]:
+def regroup(mini_batches: list[np.ndarray], to_place: list[list[PromptGroup]], spec: PackingSpec) -> list[np.ndarray]:
     """Has each mini-batch swap a few groups with later ones, to end just short of a whole number of micro-batches.
 
     That number is the nearest, up or down, so that long responses drift neither to the early updates nor to the late.
-    A mini-batch is an array of group numbers, and `footprint` gives the tokens and the rows that such an array takes.
+    A mini-batch is an array of group numbers, and `to_place` has each group's sequences.
     The mini-batches are returned as they were if the swaps save nothing.
     """
+
+    @functools.cache
+    def rows_of(*members: np.integer) -> int:
+        return fewest_rows([prompt for member in members for prompt in to_place[member]], spec)
+
+    micro_batch_rows = spec.rows
     order = np.concatenate(mini_batches)
-    group_tokens = np.array([footprint(group)[0] for group in order[:, None]])
+    group_tokens = np.array([sum(map(packed_length, prompts)) for prompts in to_place])
     ends = np.cumsum([len(members) for members in mini_batches])[:-1]
     for start, end in zip([0, *ends], ends, strict=False):
-        tokens, rows = footprint(order[start:end])
+        tokens = group_tokens[order[start:end]].sum()
+        rows = rows_of(*order[start:end])
         if rows % micro_batch_rows == 0:
             continue
         wanted_rows = max(1, round(rows / micro_batch_rows)) * micro_batch_rows
@@ -31,13 +38,12 @@ def regroup(
             trial = order.copy()
             target = (wanted_rows - spare - 0.5) * tokens / rows
             _swap_towards(target, trial[start:end], trial[end:], group_tokens, tolerance=tokens / rows / 2)
-            _, trial_rows = footprint(trial[start:end])
-            if trial_rows <= wanted_rows:
+            if rows_of(*trial[start:end]) <= wanted_rows:
                 order = trial
                 break
 
     def padded_rows(split: list[np.ndarray]) -> int:
-        return sum(round_up(footprint(members)[1], micro_batch_rows) for members in split)
+        return sum(round_up(rows_of(*members), micro_batch_rows) for members in split)
 
     return min(mini_batches, np.split(order, ends), key=padded_rows)
 

@@ -8,16 +8,15 @@ from jaxrl.models.transformer import Transformer
 from jaxrl.telemetry.chips import chip_of
 
 
-def mfu(
+def seconds_at_peak(
     model: Transformer,
     batches: Sequence[Batch],
-    seconds: float,
     *,
     epochs: int = 1,
     critic: Transformer | None = None,
     peak_tflops: float | None = None,
 ) -> float | None:
-    """Returns the MFU of training on `batches` in `seconds`, or None where the devices' peak speed is not known.
+    """Returns how long training on `batches` would take at an MFU of 1, or None where the peak speed is not known.
 
     `peak_tflops` overrides the known figure. Padding and rematerialised work do not count.
     """
@@ -33,7 +32,7 @@ def mfu(
         flops += head_flops(model, int(micro.loss_mask.sum()))
         for learner in filter(None, (model, critic)):
             flops += layer_flops(learner, len(positions), learner.family.keys_seen(positions))
-    return epochs * flops / (seconds * devices.size * peak * 1e12)
+    return epochs * flops / (devices.size * peak * 1e12)
 
 
 def layer_flops(model: Transformer, tokens: float, pairs: float) -> float:

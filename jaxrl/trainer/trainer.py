@@ -22,7 +22,7 @@ from jaxrl.samplers.types import Sampler
 from jaxrl.telemetry import summaries
 from jaxrl.telemetry.alarms import Alarms
 from jaxrl.telemetry.metrics import Line, Metrics, number
-from jaxrl.telemetry.utilization import mfu
+from jaxrl.telemetry.utilization import seconds_at_peak
 from jaxrl.trainer.evaluation import Evaluator
 from jaxrl.trainer.staging import stage_batches
 from jaxrl.trainer.worker import Worker
@@ -176,18 +176,19 @@ class Trainer:
         await self._enter_phase(step, "actor_update")
         updating = asyncio.create_task(self._worker.call(Worker.update))
         await asyncio.to_thread(self._log_responses, step, groups)
-        metrics = summaries.update_metrics(batches, await updating)
-        seconds = time.monotonic() - started_at
-        metrics["reward/overlong_penalty"] = penalty
-        metrics["time/train"] = seconds
-        metrics["time/mfu"] = mfu(
+        at_peak = await asyncio.to_thread(
+            seconds_at_peak,
             self.model,
             batches,
-            seconds,
             epochs=config.algorithm.epochs,
             critic=AuxiliaryModels.of(self.model, config).critic,
             peak_tflops=config.telemetry.peak_tflops,
         )
+        metrics = summaries.update_metrics(batches, await updating)
+        seconds = time.monotonic() - started_at
+        metrics["reward/overlong_penalty"] = penalty
+        metrics["time/train"] = seconds
+        metrics["time/mfu"] = None if at_peak is None else at_peak / seconds
         return metrics
 
     def _next_kl_factor(self, metrics: Metrics, groups: int) -> float:

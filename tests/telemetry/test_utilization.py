@@ -2,7 +2,7 @@ import pytest
 
 from jaxrl.learner.packing import pack
 from jaxrl.telemetry.chips import chip_of
-from jaxrl.telemetry.utilization import mfu
+from jaxrl.telemetry.utilization import seconds_at_peak
 from tests import tiny
 
 # The tiny models: 2 layers of width 32, 4 query heads and 2 key-value heads of 16, and 96 words.
@@ -22,10 +22,10 @@ def test_mfu_counts_real_tokens_and_active_weights(family, lora, layer, head):
     model = tiny.model(family, lora=lora, data=2)
     # The prompt's first 3 tokens are shared; the responses lie at positions 3-4 and 3-5.
     batch = pack([tiny.trajectory([1, 2, 3, 4], r) for r in ([5, 6], [7, 8, 9])], [1, -1], tiny.packing(model))
-    assert mfu(model, [batch], 1.0) is None
+    assert seconds_at_peak(model, [batch]) is None
     keys_seen = (1 + 2 + 3) + (4 + 5) + (4 + 5 + 6)
     flops = 2 * (8 * layer + keys_seen * 3 * 2 * 2 * 64) + 5 * head
-    assert mfu(model, [batch], 10.0, epochs=3, peak_tflops=1e-6) == pytest.approx(3 * flops / (10 * 2 * 1e6))
+    assert seconds_at_peak(model, [batch], epochs=3, peak_tflops=1e-6) == pytest.approx(3 * flops / (2 * 1e6))
 
 
 def test_chips_are_known_by_the_names_that_jax_gives_them():
