@@ -1,5 +1,6 @@
 """`jaxrl train` and `jaxrl eval` for an Atari config."""
 
+import functools
 import json
 import logging
 from contextlib import ExitStack, closing
@@ -47,11 +48,13 @@ def train(config: AppoConfig) -> None:
         run = cleanup.enter_context(Run(folder, config, Progress(), WORDING, stride=config.appo.decisions))
         if start := run.latest_checkpoint():
             _check_changes(checkpoints.read_record(start), description, (*_FIXED, "appo.normalise_returns"), start)
-        if start := run.latest_checkpoint(lambda each: checkpoints.damage_found_by(lambda: _read_state(network, each))):
+        read_state = functools.cache(functools.partial(_read_state, network))
+        if start := run.latest_checkpoint(lambda each: checkpoints.damage_found_by(lambda: read_state(each))):
             run.resume(Progress(**checkpoints.read_record(start)["progress"]))
         run.describe(description)
         monitor = cleanup.enter_context(MemoryMonitor(folder.path, config.telemetry.memory_period_ms))
-        learner = Learner(network, mesh, _read_state(network, start), run.progress.updates)
+        learner = Learner(network, mesh, read_state(start), run.progress.updates)
+        read_state.cache_clear()
         sampler = cleanup.enter_context(closing(Sampler(config, learner.decide, network.memory_size, run.step)))
         log.info("%s: %d games on %d actors.", config.env.game, config.env.count, len(sampler.recorders))
         loop = Loop(config, learner, sampler, monitor, run)

@@ -49,15 +49,18 @@ def saved_steps(run_dir: epath.Path) -> list[int]:
     return sorted(int(entry.name) for entry in whole)
 
 
-def resume_point(run_dir: epath.Path, load: Callable[[epath.Path], str] = lambda _: "") -> epath.Path | None:
+def resume_point(
+    run_dir: epath.Path, load: Callable[[epath.Path], str] = lambda _: "", *, checked: epath.Path | None = None
+) -> epath.Path | None:
     """Returns the newest whole checkpoint. Damaged ones after it move to `damaged/`, so hold the run's lock.
 
-    `load` reads a checkpoint's arrays, and says what is wrong with them or returns "".
+    `load` reads a checkpoint's arrays, and says what is wrong with them or returns "". The files of the checkpoint
+    `checked` are known to be whole.
     """
     damaged: dict[epath.Path, str] = {}
     for step in reversed(saved_steps(run_dir)):
         checkpoint = run_dir / "checkpoints" / str(step)
-        cause = damage_in(checkpoint) or load(checkpoint)
+        cause = load(checkpoint) if checkpoint == checked else damage_in(checkpoint) or load(checkpoint)
         if cause:  # A fault in transit can look like damage, but will hardly do so twice.
             cause = damage_in(checkpoint) or load(checkpoint)
         if cause:
@@ -175,13 +178,18 @@ def read(checkpoint: epath.Path, item: str, described: Tree) -> Tree:
 
 def verify(checkpoint: epath.Path, items: Mapping[str, object]) -> None:
     """Raises `DamagedCheckpoint` unless the arrays that were read have their checksums. All hosts call it together."""
+    stored = read_record(checkpoint).get("checksums", {})
     for item, arrays in items.items():
-        check_checksums(checkpoint, item, checksums(arrays))
+        if item in stored:
+            _compare(checkpoint, item, stored[item], checksums(arrays))
 
 
 def check_checksums(checkpoint: epath.Path, item: str, found: Mapping[str, int]) -> None:
     """Compares checksums with the record's. A checkpoint that has none passes."""
-    stored = read_record(checkpoint).get("checksums", {}).get(item, {})
+    _compare(checkpoint, item, read_record(checkpoint).get("checksums", {}).get(item, {}), found)
+
+
+def _compare(checkpoint: epath.Path, item: str, stored: Mapping[str, int], found: Mapping[str, int]) -> None:
     for name, checksum in found.items():
         if stored.get(name, checksum) != checksum:
             raise DamagedCheckpoint(checkpoint, f"{name} in {item}/ does not match its checksum")

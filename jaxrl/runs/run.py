@@ -82,6 +82,7 @@ class Run(Generic[Progress]):
         self._trackers: list[BackgroundTracker] = []
         self._responses: Sequence[Response] = ()  # for the trackers, with the next line
         self._compiles = CompileCounter()
+        self._checked: epath.Path | None = None  # a checkpoint whose files have been found whole
         self._mark_saved()
 
     def __enter__(self) -> Self:
@@ -114,7 +115,8 @@ class Run(Generic[Progress]):
 
         `load` reads a checkpoint's arrays, and says what is wrong with them or returns "".
         """
-        return checkpoints.resume_point(self.folder.path, load)
+        self._checked = checkpoints.resume_point(self.folder.path, load, checked=self._checked)
+        return self._checked
 
     def resume(self, progress: Progress) -> None:
         """Continues from a checkpoint's progress. The caller has checked that its settings fit."""
