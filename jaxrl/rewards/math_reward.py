@@ -19,7 +19,7 @@ class MathRunner:
         self._pool = WorkerPool(lambda: loader, config.workers or count_cores(), one_call_each=True)
 
     async def call(self, response: Response, timeout: float) -> Score:
-        return await self._pool.call(pickle.dumps(dataclasses.replace(response, tokens=[], row={})), timeout)
+        return await self._pool.call(pickle.dumps(Response(response.text, [], "stop", response.answer, {})), timeout)
 
     async def close(self) -> None:
         await self._pool.close()

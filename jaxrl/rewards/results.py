@@ -8,17 +8,23 @@ from jaxrl.rewards.types import Score
 
 
 def to_score(result: object) -> Score:
-    """Takes a number, or a dict with `reward`. Raises ValueError for anything else."""
-    fields = result if isinstance(result, Mapping) else {"reward": result}
+    """Takes a number, or a dict with `reward` or `turn_rewards`. Raises ValueError for anything else."""
+    fields = dict(result) if isinstance(result, Mapping) else {"reward": result}
+    turn_rewards: tuple[float, ...] = ()
+    if isinstance(fields.get("turn_rewards"), list | tuple):
+        turn_rewards = tuple(_finite("turn_rewards", value) for value in fields.pop("turn_rewards"))
+        fields.setdefault("reward", sum(turn_rewards))
     if "reward" not in fields:
         raise ValueError(f"the result has no `reward` key: {result!r:.100}")
-    numbers = {}
-    for key, value in fields.items():
-        if not isinstance(value, SupportsFloat) or not math.isfinite(value):
-            raise ValueError(f"`{key}` must be a finite number; got {value!r:.100}")
-        numbers[str(key)] = float(value)
+    numbers = {str(key): _finite(key, value) for key, value in fields.items()}
     reward = numbers.pop("reward")
     correct = numbers.pop("correct", reward > 0)
     if correct not in (0, 1):
         raise ValueError(f"`correct` must be true or false; got {correct}")
-    return Score(reward, bool(correct), numbers)
+    return Score(reward, bool(correct), numbers, turn_rewards)
+
+
+def _finite(key: object, value: object) -> float:
+    if not isinstance(value, SupportsFloat) or not math.isfinite(value):
+        raise ValueError(f"`{key}` must be a finite number; got {value!r:.100}")
+    return float(value)

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -39,6 +39,8 @@ class Scorer:
 
     def __init__(self, config: RewardConfig, other_files: Collection[Path] = ()) -> None:
         self.needs_answer = not is_user_function(config.name)  # The built-in rewards compare with a label.
+        self.needs_group = False
+        self.uses_episode_score = False
         self._config = config
         self._slots = asyncio.Semaphore(config.concurrency)
         self._loop, _ = start_loop()
@@ -58,6 +60,10 @@ class Scorer:
                 raise RewardFailed("the scorer is closed")
             future = asyncio.run_coroutine_threadsafe(self._score(response), self._loop)
         return await asyncio.wrap_future(future)
+
+    async def score_group(self, responses: Sequence[Response]) -> list[Score]:
+        """Scores a whole group's responses. Raises RewardFailed if any has no score."""
+        return [await self.score(response) for response in responses]
 
     def close(self) -> None:
         """Cancels the scoring in progress and ends the workers."""

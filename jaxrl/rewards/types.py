@@ -5,6 +5,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from jaxrl.data.types import Message
+
+
+@dataclass(frozen=True)
+class Score:
+    """A reward function's result, once checked."""
+
+    reward: float  # What training maximises.
+    correct: bool  # What accuracy and dynamic sampling count.
+    parts: dict[str, float]  # Other numbers, to be logged.
+    turn_rewards: tuple[float, ...] = ()  # The share of `reward` that each of the model's turns earned, if it is known.
+
 
 @dataclass(frozen=True)
 class Response:
@@ -15,15 +27,11 @@ class Response:
     finish_reason: str  # "stop", or "length" when the response was cut off.
     answer: str  # The label; empty if there is none.
     row: dict[str, Any]  # The whole source row, whose types only the user knows.
-
-
-@dataclass(frozen=True)
-class Score:
-    """A reward function's result, once checked."""
-
-    reward: float  # What training maximises.
-    correct: bool  # What accuracy and dynamic sampling count.
-    parts: dict[str, float]  # Other numbers, to be logged.
+    messages: list[Message] = field(default_factory=list)  # The prompt's, and then the episode's.
+    group: int = 0  # The same for all responses of a group: its draw.
+    sample: int = 0  # Its place in the group.
+    task: str = ""
+    episode_score: Score | None = None  # What the episode itself returned, if anything.
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Trajectory:
 
     sequences: tuple[Sequence, ...]
     shown: np.ndarray | None = None  # the tokens that the reward sees, if not the last response
+    score: Score | None = None  # if the episode knows it
 
     @property
     def length(self) -> int:
