@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from typing import SupportsFloat
+from typing import Any, SupportsFloat
 
 from jaxrl.rewards.types import Score
 
 
 def to_score(result: object) -> Score:
     """Takes a number, or a dict with `reward` or `turn_rewards`. Raises ValueError for anything else."""
-    fields = dict(result) if isinstance(result, Mapping) else {"reward": result}
+    fields: dict[object, Any] = dict(result) if isinstance(result, Mapping) else {"reward": result}
     turn_rewards: tuple[float, ...] = ()
     if isinstance(fields.get("turn_rewards"), list | tuple):
         turn_rewards = tuple(_finite("turn_rewards", value) for value in fields.pop("turn_rewards"))
