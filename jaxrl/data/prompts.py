@@ -68,7 +68,7 @@ class PromptRenderer:
         # Some tokenizers name a BOS token that their model never saw at the start of plain text.
         self._adds_bos = tokenizer("a")["input_ids"][0] == self._bos
 
-    def render(self, messages: Sequence[Mapping[str, object]], place: str) -> str:
+    def render(self, messages: Sequence[Mapping[str, object]], place: str, tools: list[dict] | None = None) -> str:
         """The text that the model continues. `place` names the row in an error."""
         config = self._config
         chat = [dict(message) for message in messages]
@@ -84,7 +84,7 @@ class PromptRenderer:
                 chat_template=self._template,
                 add_generation_prompt=True,
                 tokenize=False,
-                **config.template_args,
+                **config.template_args | ({"tools": tools} if tools else {}),
             )
         except Exception as error:  # A template can raise anything.
             raise UserError(f"{place}: the chat template failed: {error}") from None

@@ -1,10 +1,11 @@
 """The chat template's tokens between two of the model's turns."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from jaxrl.data.prompts import PromptRenderer
+from jaxrl.data.types import Message
 from jaxrl.errors import UserError
 
 if TYPE_CHECKING:  # slow to import
@@ -20,7 +21,10 @@ class Chat:
     """Renders a user's reply. Earlier turns are not rendered again, since a template may drop parts of them."""
 
     tokenizer: "PreTrainedTokenizerBase"
-    render: Callable[[list[dict[str, str]], str], str]  # from messages, and their place for an error, to text
+    renderer: PromptRenderer
+
+    def prompt_tokens(self, messages: list[Message], tools: list[dict] | None = None) -> list[int]:
+        return self.renderer.encode([self.renderer.render(messages, "a prompt", tools)])[0]
 
     def reply_tokens(self, text: str, after: int | None) -> list[int]:
         """Returns the tokens that close the model's turn, give `text` as the user's, and open the model's next.
@@ -45,7 +49,7 @@ class Chat:
     def _around_reply(self) -> tuple[str, str]:
         """The template's text from the end of the model's turn to the reply, and from there to its next turn."""
         turns = (("user", "?"), ("assistant", _SAID), ("user", _REPLIED))
-        text = self.render([{"role": role, "content": content} for role, content in turns], "a second turn")
+        text = self.renderer.render([{"role": role, "content": content} for role, content in turns], "a second turn")
         before, found, behind = text.partition(_SAID)[2].partition(_REPLIED)
         if not found:
             raise UserError("The chat template cannot show a second turn. Give one that can in data.chat_template.")

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxrl.data.text import text_of
+from jaxrl.data.types import Message
 from jaxrl.rollout.chat import Chat
 from jaxrl.samplers.types import EpisodeFailed, Sampler, Sampling, Sequence
 
@@ -94,6 +95,10 @@ class Turns:
         stop_token = int(sequence.response[-1]) if sequence.ends_with_stop_token else None
         tokens = self._chat.reply_tokens(text, after=stop_token)
         return await self.extend(sequence, tokens, max_new_tokens, temperature=temperature, stop=stop)
+
+    def prompt_tokens(self, messages: list[Message], tools: list[dict] | None = None) -> np.ndarray:
+        """A new prompt in the chat template, with the run's system prompt but without `data.prompt_template`."""
+        return np.array(self._chat.prompt_tokens(messages, tools), np.int32)
 
     def tokens_left(self, sequence: Sequence) -> int:
         """What remains of the sequence's budget, for given and sampled tokens together. 0 once it is spent."""

@@ -101,7 +101,7 @@ def load_held_out_sets(
 def make_chat(config: Config, tokenizer: "PreTrainedTokenizerBase") -> Chat:
     """Returns what renders an episode's later turns. Refuses a chat template that the episode cannot use."""
     replies = dataclasses.replace(config.data, prompt_template="{prompt}")  # A reply is no question to be wrapped.
-    chat = Chat(tokenizer, PromptRenderer(replies, tokenizer).render)
+    chat = Chat(tokenizer, PromptRenderer(replies, tokenizer))
     episode_kind(config).check_chat(chat)
     return chat
 

@@ -19,10 +19,10 @@ from tests import tiny
 TEMPLATE = "<s>{% for m in messages %}[{{ m.role }}]{{ m.content.split('</think>')[-1] }}</s>{% endfor %}[assistant]"
 
 
-def chat_of(folder):
+def chat_of(folder, template=TEMPLATE):
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    tokenizer.chat_template = TEMPLATE
-    return Chat(tokenizer, PromptRenderer(DataConfig(), tokenizer).render)
+    tokenizer.chat_template = template
+    return Chat(tokenizer, PromptRenderer(DataConfig(), tokenizer))
 
 
 class Scripted(Sampler):

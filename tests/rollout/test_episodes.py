@@ -151,7 +151,7 @@ def test_the_budget_and_the_number_of_calls_end_an_episode(chat, max_new_tokens,
 
 def test_a_template_that_cannot_show_a_second_turn_is_refused(chat):
     with pytest.raises(UserError, match="second turn"):
-        Chat(chat.tokenizer, lambda messages, _: messages[0]["content"]).reply_tokens("Hello", after=None)
+        scripted.chat_of(chat.tokenizer.name_or_path, "{{ messages[0].content }}").check_second_turn()
 
 
 def test_a_users_episode_replies_to_a_turn_that_was_cut_off(chat, mine):
