@@ -22,6 +22,8 @@ class EpisodeKind(ABC):
     own_settings: ClassVar[tuple[str, ...]] = ()
     # Whether `jaxrl plan` may suggest a lower `max_new_tokens` with no other change.
     can_be_shortened: ClassVar[bool] = True
+    # Whether every trajectory comes with its score, so that the data needs no label.
+    returns_reward: ClassVar[bool] = False
 
     def __init__(self, config: Config) -> None:
         self.config = config

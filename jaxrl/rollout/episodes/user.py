@@ -1,6 +1,5 @@
 """An episode that the user wrote. Nothing is known of it in advance, so its results are checked."""
 
-import asyncio
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -11,11 +10,12 @@ import numpy as np
 from jaxrl.config.values import FunctionSpec, function_name
 from jaxrl.data.types import Problem
 from jaxrl.errors import Stopped, UserError
+from jaxrl.rollout.episodes.failures import failing_the_episode
 from jaxrl.rollout.episodes.kind import EpisodeKind
 from jaxrl.rollout.turns import Turns
 from jaxrl.rollout.types import Episode, Limits, Trajectory
-from jaxrl.samplers.types import EpisodeFailed, SamplerFailed, Sequence
-from jaxrl.user_code import describe_error, load_function
+from jaxrl.samplers.types import Sequence
+from jaxrl.user_code import load_function
 
 
 class UserEpisode(EpisodeKind):
@@ -40,22 +40,11 @@ async def _run_checked(
     spec: FunctionSpec, function: Callable[..., object], limits: Limits, sampler: Turns, problem: Problem
 ) -> Trajectory:
     """Runs the episode. An error in the user's code costs one group; a result that cannot be trained stops the run."""
-    from jax.errors import JaxRuntimeError  # Here, because loading a config imports this file.
-
-    try:
+    with failing_the_episode(spec):
         running = function(sampler, problem)
         if not inspect.isawaitable(running):
             raise _not_async(spec)
         result = await running
-    except (EpisodeFailed, Stopped, UserError, SamplerFailed, JaxRuntimeError):
-        raise
-    except asyncio.CancelledError as error:
-        task = asyncio.current_task()
-        if task and task.cancelling():
-            raise
-        raise EpisodeFailed(describe_error(error, spec)) from None  # Something that it awaited was cancelled.
-    except (Exception, SystemExit) as error:  # `sys.exit(0)` must not pass for the end of training.
-        raise EpisodeFailed(describe_error(error, spec)) from None
     if not isinstance(result, Trajectory):
         result = Trajectory(tuple(result) if isinstance(result, list | tuple) else (result,))
     if fault := _trajectory_fault(result, limits):
