@@ -13,11 +13,12 @@ from jaxrl.telemetry.metrics import Line, number, number_or_none
 log = logging.getLogger("jaxrl")
 
 _REPEAT_EVERY = 50  # steps for which a warning holds before it is given again
-_PATIENCE = 3  # steps in a row without an update before the run stops
+_PATIENCE = 3  # steps in a row without an update before the run stops, or with a large gap before a warning
 # A small batch looks bad now and then by chance, so steps in a row must add up to this much. A large one does at once.
 _ENOUGH_GROUPS = 32
 _ENOUGH_RESPONSES = 1000
 _WINDOW = 10  # steps at each end of a trend
+_LARGE_GAP = 0.1  # in mean log-probability; several times what bfloat16 explains
 
 
 class NonFiniteWatch:
@@ -72,7 +73,7 @@ class Alarms:
     def __init__(self, config: Config, history: Iterable[Line] = ()) -> None:
         self._config = config
         self._times_held: Counter[str] = Counter()  # by kind of warning
-        self._evidence: Counter[str] = Counter()  # groups or responses, in the bad steps in a row so far
+        self._evidence: Counter[str] = Counter()  # groups, responses or steps, in the bad steps in a row so far
         self._non_finite = NonFiniteWatch()
         self._entropy = _Trend("entropy")
         self._gap = _Trend("mismatch/mean_logprob_gap")
@@ -118,7 +119,7 @@ class Alarms:
             )
 
     def check_metrics(self, line: Line) -> None:
-        """Warns of collapsing entropy, of trainer and sampler drifting apart, and of skipped updates."""
+        """Warns of collapsing entropy, of trainer and sampler being or drifting apart, and of skipped updates."""
         self._entropy.add(line)
         self._gap.add(line)
         first, last = self._entropy.medians()
@@ -130,11 +131,20 @@ class Alarms:
                 "algorithm.entropy_coef.",
             )
         first, last = self._gap.medians()
+        gap = number_or_none(line, "mismatch/mean_logprob_gap") or 0
+        stays_large = self._persists("gap", gap > _LARGE_GAP, 1, _PATIENCE)
         if last > max(3 * first, 0.05):
             self._warn(
                 "gap",
                 f"The log-probability gap between trainer and sampler has grown from {first:.2g} to {last:.2g} by "
                 f"step {line['step']}. To keep the run stable, {', or '.join(self._gap_remedies(line))}.",
+            )
+        elif stays_large:
+            self._warn(
+                "gap",
+                f"The log-probability gap between trainer and sampler is {gap:.2g} in step {line['step']}, and has "
+                f"been above {_LARGE_GAP} for {self._evidence['gap']} steps. Check that both compute the same model "
+                f"at the same precision, or {', or '.join(self._gap_remedies(line))}.",
             )
         if (number_or_none(line, "mismatch/masked") or 0) > 0.5:
             self._warn(

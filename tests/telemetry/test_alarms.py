@@ -97,3 +97,9 @@ def test_a_growing_gap_names_what_would_help_this_run(warnings):
     assert number == 39 and "rollout.max_staleness" in text and "routing_replay" not in text
     ((_, text),) = warnings(growing(**{"moe/max_load": 2}))
     assert "algorithm.routing_replay" in text and "max_staleness" not in text
+
+
+def test_a_gap_that_is_large_from_the_start_is_warned_of(warnings):
+    given = warnings([step(gap=0.4) for _ in range(60)])
+    assert [number for number, _ in given] == [3, 53] and "is 0.4 in step 3" in given[0][1]
+    assert warnings([step(gap=0.04) for _ in range(60)]) == []
