@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
+import multiprocessing
 import os
 import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from jaxrl_sglang import ADMIN_KEY_VARIABLE, NARROW_ROUTES_VARIABLE, VERSION_PREFIX
+from jaxrl_sglang import ADMIN_KEY_VARIABLE, NARROW_ROUTES_VARIABLE, START_METHOD_VARIABLE, VERSION_PREFIX, health
 
 if TYPE_CHECKING:
     import torch
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _RUNNER = "sglang.srt.model_executor.model_runner_components.weight_updater.WeightUpdater"
 _SCHEDULER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+_MANAGER = "sglang.srt.managers.tokenizer_manager.TokenizerManager"
 _RESULTS = "sglang.srt.managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
 
 _slices: Slices | None = None  # this rank's part of the last version read
@@ -39,7 +41,12 @@ def register() -> None:
         f"{_RUNNER}.update_weights_from_disk": _update_weights,
         f"{_SCHEDULER}.release_memory_occupation": _change_memory(release=True),
         f"{_SCHEDULER}.resume_memory_occupation": _change_memory(release=False),
+        f"{_MANAGER}.update_weights_from_disk": health.around_load,
+        f"{_MANAGER}.release_memory_occupation": health.around_release,
+        f"{_MANAGER}.resume_memory_occupation": health.around_resume,
     }
+    if os.environ.get(START_METHOD_VARIABLE):
+        hooks["sglang.srt.entrypoints.engine._set_envs_and_config"] = _set_start_method
     if os.environ.get(NARROW_ROUTES_VARIABLE):
         hooks[f"{_RESULTS}._maybe_collect_routed_experts"] = _narrow_routes
     for target, hook in hooks.items():
@@ -56,6 +63,11 @@ def _launch_server(original: Callable[..., object], *args: object, **kwargs: obj
         # Not `--admin-api-key`: SGLang prints its arguments, and serves them at /server_info.
         add_api_key_middleware(app, api_key=None, admin_api_key=key)
     return original(*args, **kwargs)
+
+
+def _set_start_method(original: Callable[..., None], *args: object, **kwargs: object) -> None:
+    original(*args, **kwargs)
+    multiprocessing.set_start_method(os.environ[START_METHOD_VARIABLE], force=True)
 
 
 def _update_weights(

@@ -90,6 +90,13 @@ class SGLangConfig:
     silence: float = setting(60.0, "Seconds without an answer to a probe before a server is dropped.", above=0)
     patience: float = setting(1200.0, "Seconds to wait with no working server. Then the run saves and exits.", above=0)
     wait_for: int = setting(1, "Servers that must have joined before the run starts.", low=1)
+    probe_tolerance: float | None = setting(
+        None,
+        "Largest mean log-probability gap between a server and the trainer at the start. By default it follows the "
+        "precision; 1 skips the probe.",
+        above=0,
+        high=1,
+    )
     colocate: bool = setting(False, "The servers and the trainer take turns with the same GPUs' memory.")
     replicas: int = setting(1, "Servers to start on this machine.", low=1)
     tensor: int = setting(1, "GPUs of each started server.", low=1)

@@ -3,8 +3,9 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from jaxrl.config import Config
 from jaxrl.learner import advantages
@@ -16,6 +17,9 @@ from jaxrl.learner.packing import Batch
 from jaxrl.learner.settings import StepSettings
 from jaxrl.learner.step import batch_logprobs, batch_values, jit_train_step
 from jaxrl.models.transformer import Params, Transformer
+
+# In `logprob_gaps` no token counts for more, or the few that a near tie sends to other experts would decide the mean.
+LARGEST_GAP = 1.0
 
 
 class Learner:
@@ -66,7 +70,7 @@ class Learner:
         return self.state.params | self.frozen
 
     def offload(self) -> None:
-        """Moves everything to host memory until the next `stage`, leaving the devices to colocated servers."""
+        """Moves everything to host memory until it is next needed, leaving the devices to colocated servers."""
         if self._device_shardings is None:
             shardings = jax.tree.map(lambda array: array.sharding, (self.state, self.frozen, self.auxiliary_params))
             self._device_shardings = shardings
@@ -77,9 +81,7 @@ class Learner:
 
         It returns while they compute, so that the next can arrive meanwhile.
         """
-        if self._device_shardings is not None:
-            self._move(self._device_shardings)
-            self._device_shardings = None
+        self._end_offload()
         is_used_after_an_update = self._settings.algorithm.epochs > 1 or bool(self._staged)
         off_policy = bool(batch.train_policy) and is_used_after_an_update
         staged = to_devices(batch, self.capacity, self.model.layout)
@@ -104,6 +106,21 @@ class Learner:
             self.state, update_metrics = self._step(self.state, self.frozen, batch, self.auxiliary_params)
             metrics.append(update_metrics)
         return jax.device_get(metrics)
+
+    def logprob_gaps(self, batch: Batch[np.ndarray]) -> Float[np.ndarray, " trajectories"]:
+        """Each trajectory's mean distance between the policy's log-probabilities and the sampler's.
+
+        `batch` is this host's part. The pass is the one that gives `stage` its old log-probabilities.
+        """
+        self._end_offload()
+        whole = to_devices(batch, self.capacity, self.model.layout)
+        mean_gaps = jax.jit(_mean_gaps, out_shardings=self.model.layout.sharding())
+        return jax.device_get(mean_gaps(self._policy_logprobs(self.policy, whole), whole))
+
+    def _end_offload(self) -> None:
+        if self._device_shardings is not None:
+            self._move(self._device_shardings)
+            self._device_shardings = None
 
     def _move(self, shardings: PyTree[jax.sharding.Sharding]) -> None:
         moved = jax.device_put((self.state, self.frozen, self.auxiliary_params), shardings)
@@ -136,3 +153,9 @@ class Learner:
             batch._replace(micro=batch.micro._replace(advantages=estimates, returns=returns))
             for batch, (estimates, returns) in zip(batches, self._advantages(batches + padding), strict=False)
         ]
+
+
+def _mean_gaps(logprobs: Float[Array, "micro_batches tokens"], batch: Batch[Array]) -> Float[Array, " trajectories"]:
+    micro = batch.micro
+    gaps = jnp.where(micro.loss_mask, jnp.minimum(jnp.abs(logprobs - micro.sampler_logprobs), LARGEST_GAP), 0)
+    return jnp.zeros(len(batch.lengths)).at[micro.trajectory].add(gaps) / jnp.maximum(batch.lengths, 1)

@@ -121,6 +121,8 @@ def _build_trainer(
         loop.run(hosts.worker.call(Worker.initialise, initial_weights))
     loop.run(hosts.worker.call(Worker.finish_loading, engine.embedded, packing.capacity))
     is_logged = run.roll_back()
+    if engine.probe:
+        loop.run(engine.probe(problems, packing, run.step))
 
     runner = harness.runner(engine.sampler, chat, config.rollout.samples_per_prompt)
     collector = engine.make_collector(runner, problems, run.progress.draws, config)

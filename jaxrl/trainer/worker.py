@@ -137,6 +137,12 @@ class Worker:
     def finish_staging(self) -> None:
         self.learner.finish_staging()
 
+    def logprob_gaps(self, own_part: Batch[np.ndarray]) -> np.ndarray:
+        return self.learner.logprob_gaps(own_part)
+
+    def offload(self) -> None:
+        self.learner.offload()
+
     def update(self) -> list[UpdateSums]:
         return self.learner.update()
 

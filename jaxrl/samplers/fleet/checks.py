@@ -9,6 +9,7 @@ from jaxrl.config import Config
 from jaxrl.errors import UserError
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.families import read_architecture
+from jaxrl.samplers.fleet.rotary import rotary_difference
 from jaxrl.samplers.fleet.server import Unsuitable
 from jaxrl.weights.manager import StoreManager
 
@@ -31,6 +32,9 @@ class ServerRequirements:
         config = self.config
         if difference := self._architecture_difference(server["config"]):
             raise Unsuitable(f"it has another model, {server['model_path']} ({difference})")
+        rotary = rotary_difference(server.get("rope") or {}, self.arch.rope_gain)  # an older plugin sends none
+        if rotary and config.sglang.probe_tolerance is None:
+            raise Unsuitable(f"{rotary}. To go on all the same, set sglang.probe_tolerance=1")
         if server["quantization"]:
             raise Unsuitable(f"its model is quantised ({server['quantization']})")
         if server["tokenizer"] not in (None, self.tokenizer):

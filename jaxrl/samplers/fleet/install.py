@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jaxrl_sglang
 from jaxrl.errors import UserError
+from jaxrl.samplers.fleet.compilers import missing_compiler
 
 log = logging.getLogger("jaxrl")
 
@@ -31,6 +32,8 @@ def install(*, cpu: bool) -> None:
     plugin = Path(jaxrl_sglang.__file__).parent
     sglang = f"sglang=={jaxrl_sglang.SGLANG_VERSION}"
     pip = [str(folder / "bin" / "python"), "-m", "pip", "install", "--no-compile"]
+    if not cpu and (missing := missing_compiler()):  # only a warning, since this may be a login node
+        log.warning("%s The machines that serve will need it.", missing)
     log.info("Installing %s for a %s into %s. It is several gigabytes.", sglang, "CPU" if cpu else "GPU", folder)
     (folder / "kind").unlink(missing_ok=True)
     _run([sys.executable, "-m", "venv", str(folder)])

@@ -1,5 +1,6 @@
 """The command and environment of each server that jaxrl starts, and which GPUs are left to the trainer."""
 
+import logging
 import os
 import shlex
 import shutil
@@ -9,9 +10,13 @@ import pynvml
 
 from jaxrl.config import Config
 from jaxrl.errors import UserError
+from jaxrl.samplers.fleet.compilers import missing_compiler
 from jaxrl.samplers.fleet.install import environment, installed_kind
-from jaxrl_sglang import NARROW_ROUTES_VARIABLE
+from jaxrl.samplers.fleet.routes import RECORDING_RUNNER
+from jaxrl_sglang import NARROW_ROUTES_VARIABLE, START_METHOD_VARIABLE
 from jaxrl_sglang.serve import CPU_PLATFORM
+
+log = logging.getLogger("jaxrl")
 
 _CPU_FLAGS = (
     "--device cpu --attention-backend torch_native --sampling-backend pytorch --grammar-backend none "
@@ -84,9 +89,14 @@ class Launch:
                 "With several hosts, run `jaxrl fleet` on each node and set rollout.urls_file. "
                 "On one node, clear hosts.coordinator."
             )
+        python = sglang.python or str(environment() / "bin" / "python")
+        if gpus and (missing := missing_compiler(_search_path(python))):
+            if not sglang.python:
+                raise UserError(missing)
+            log.warning(missing)  # that program may bring its own, as a container does
         if gpus and trainer_needs_own:
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[:-needed])
-        return Launch(config, sglang.python or str(environment() / "bin" / "python"), gpus[-needed:], arguments)
+        return Launch(config, python, gpus[-needed:], arguments)
 
     def command(self, model: str, host: str, port: int, longest_sequence: int) -> list[str]:
         """A server's command line. It has no seed: servers that shared one would give the same samples."""
@@ -96,6 +106,9 @@ class Launch:
         flags |= {"tp-size": sglang.tensor, "ep-size": sglang.expert}
         if sglang.dummy_load:
             flags["load-format"] = "dummy"
+        # With an all-to-all backend, SGLang chooses a runner to suit it, and those record their routes.
+        if config.algorithm.routing_replay and not any(word.startswith("--moe-a2a") for word in self.arguments):
+            flags["moe-runner-backend"] = RECORDING_RUNNER
         if not self.gpus:
             flags["max-total-tokens"] = max(_CPU_CACHE_TOKENS, 2 * longest_sequence)
         switches = {
@@ -123,7 +136,7 @@ class Launch:
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{rendezvous}",
             "SGLANG_OPT_DEEPGEMM_HC_PRENORM": "0",  # or DeepSeek-V4 refuses new weights
             "CUDA_VISIBLE_DEVICES": ",".join(self.gpus[replica * tensor : (replica + 1) * tensor]),
-            "PATH": os.pathsep.join([os.path.dirname(self.python), os.environ.get("PATH", "")]),  # it runs ninja
+            "PATH": _search_path(self.python),
         }
         # Otherwise glibc maps and faults in fresh memory for every chunk that is read from the store.
         defaults = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
@@ -131,8 +144,14 @@ class Launch:
             required |= {"SGLANG_PLATFORM": CPU_PLATFORM, "TORCHDYNAMO_DISABLE": "1"}
             # SGLang wants a list of cores for each rank, though this platform does not bind to them.
             required["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join("0" * tensor)
+            defaults[START_METHOD_VARIABLE] = "fork"
             ranks = self.config.sglang.replicas * tensor
             if self.config.rollout.max_staleness:
                 ranks *= 2  # half the cores are left to the trainer, which runs at the same time
             defaults["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // ranks))
         return defaults | dict(os.environ) | required
+
+
+def _search_path(python: str) -> str:
+    """A server's PATH. It runs ninja, which lies beside its Python."""
+    return os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", "")])

@@ -42,6 +42,7 @@ class Member:
         self.server = server
         self.joined = False  # it has passed the checks, and not failed since
         self.fault: ServerFault | None = None  # the latest, until the server has recovered
+        self.description: dict[str, Any] = {}  # its latest answer to /jaxrl/describe
         self.released = False
         self.version: str | None = None  # of the weights that it holds
         self.loading: str | None = None  # the version that it is reading from the store
@@ -107,9 +108,7 @@ class Member:
                 raise ServerFault(f"it answered with the weights {reply.version!r}, not {expected!r}")
             return reply
         except ServerFault as fault:
-            if self.joined:
-                self.joined = False
-                self._request_faults.put_nowait(fault)
+            self.report(fault)
             raise
         except asyncio.CancelledError:
             caller = asyncio.current_task()
@@ -118,6 +117,12 @@ class Member:
             raise ServerFault(str(self.fault or "it left the list")) from None
         finally:
             self._requests.discard(task)
+
+    def report(self, fault: ServerFault) -> None:
+        """Drops the server for what a request has shown. It may join again."""
+        if self.joined:
+            self.joined = False
+            self._request_faults.put_nowait(fault)
 
     def _count_idle_time(self) -> None:
         now = time.monotonic()
@@ -152,7 +157,8 @@ class Member:
     async def _join(self) -> str:
         """Checks the server and resets it. Returns its boot token, which changes when it restarts."""
         boot = await self.server.boot(self._config.silence)
-        self._desired.check(await self.server.describe(self._desired.store))
+        self.description = await self.server.describe(self._desired.store)
+        self._desired.check(self.description)
         # An earlier trainer may have left it paused, busy or without its memory.
         await self.server.unpause()
         await self.server.empty()

@@ -13,10 +13,10 @@ import numpy as np
 
 from jaxrl.config import SGLangConfig
 from jaxrl.errors import Stopped
-from jaxrl.models.parts.moe import route_type
 from jaxrl.samplers.fleet.client import Fleet
 from jaxrl.samplers.fleet.member import Member
-from jaxrl.samplers.fleet.server import Reply, Request, ServerFault
+from jaxrl.samplers.fleet.routes import RouteReader
+from jaxrl.samplers.fleet.server import Reply, Request, ServerFault, Unsuitable
 from jaxrl.samplers.stop_strings import StopString, find_stop_string
 from jaxrl.samplers.types import EpisodeFailed, Sampler, Sampling, Sequence
 from jaxrl.weights.manager import StoreManager, error_text
@@ -25,6 +25,7 @@ from jaxrl_sglang.store import Manifest, StoreError, new_version
 log = logging.getLogger("jaxrl")
 
 _FEWEST_TOKENS_PER_PIECE = 32
+_INCOMPLETE = "it returned no tokens, or not all their routes"
 
 # Starts every host writing the policy's weights, given the store's URL and the version's name.
 WriteWeights = Callable[[str, str], Awaitable[Future[Manifest]]]
@@ -45,7 +46,7 @@ class _Response:
 class FleetSampler(Sampler):
     """Samples on SGLang servers, and hands them each version of the weights through the store.
 
-    `replay` is the model's layers, top_k and experts, if routes are to be recorded.
+    `replay` is given if routes are to be recorded.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class FleetSampler(Sampler):
         config: SGLangConfig,
         stop_tokens: tuple[int, ...],
         text_of: Callable[[np.ndarray], str],
-        replay: tuple[int, int, int] | None = None,
+        replay: RouteReader | None = None,
     ) -> None:
         self._write_weights = write_weights
         self._fleet = fleet
@@ -121,6 +122,22 @@ class FleetSampler(Sampler):
         while not self._has_ended(response, sampling):
             async with self._fleet.dispatcher.place(key[:3], ticket, response.failed_on) as member:
                 await self._sample_on(member, prompt, sampling, response)
+        return self._sequence(prompt, response)
+
+    async def generate_on(self, member: Member, prompt: np.ndarray, count: int) -> Sequence:
+        """Has one server add `count` tokens to `prompt`, at temperature 1. Raises `ServerFault` if it fails."""
+        request = Request(prompt.tolist(), Sampling(count), (), 0 if self._replay else None, ignore_eos=True)
+        response = _Response()
+        member.reserve()
+        try:
+            if not self._add_reply(response, request, await member.generate(request)):
+                raise ServerFault(_INCOMPLETE)
+        finally:
+            member.unreserve()
+        sequence = self._sequence(prompt, response)
+        return dataclasses.replace(sequence, temperatures=np.ones_like(sequence.logprobs))
+
+    def _sequence(self, prompt: np.ndarray, response: _Response) -> Sequence:
         tokens = response.tokens
         found = response.stop_string
         count = found.tokens if found else len(tokens)
@@ -165,8 +182,10 @@ class FleetSampler(Sampler):
             added = self._add_reply(response, request, await member.generate(request))
             # A server that is not current has been told to abort, and so may return nothing.
             if not added and member.current:
-                raise ServerFault("it returned no tokens, or not all their routes")
+                raise ServerFault(_INCOMPLETE)
         except ServerFault as fault:
+            if isinstance(fault, Unsuitable):
+                member.report(fault)
             response.failed_on.append(member)
             if len(response.failed_on) > self._config.retries:
                 raise EpisodeFailed(
@@ -178,12 +197,10 @@ class FleetSampler(Sampler):
     def _add_reply(self, response: _Response, request: Request, reply: Reply) -> bool:
         """Adds the reply's tokens to `response`, if it has any and all their routes. Returns whether it did."""
         if reply.tokens and self._replay:
-            layers, top_k, experts = self._replay
-            positions = len(request.tokens) + len(reply.tokens) - 1 - (request.routes_from or 0)
-            routes = reply.read_routes((positions, layers, top_k))
+            routes = self._replay.read(request, reply)
             if routes is None:  # as for a request that was aborted while it waited in the server's queue
                 return False
-            response.routes.append(routes.astype(route_type(experts)))
+            response.routes.append(routes)
         response.tokens.extend(reply.tokens)
         response.logprobs.extend(reply.logprobs)
         response.versions.extend([self._step_of_version[reply.version]] * len(reply.tokens))

@@ -39,6 +39,7 @@ class Request:
     sampling: Sampling
     stop_tokens: tuple[int, ...]
     routes_from: int | None = None  # the first position whose routes are wanted
+    ignore_eos: bool = False  # not even the model's own stop token ends it
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,7 @@ class Server:
                 "top_p": sampling.top_p,
                 "top_k": sampling.top_k or -1,
                 "stop_token_ids": request.stop_tokens,
+                "ignore_eos": request.ignore_eos,
             },
         }
         if request.routes_from is not None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from jaxrl.config import Config
 from jaxrl.data.types import Problem
 from jaxrl.hosts.remote import Remote
+from jaxrl.learner.packing import PackingSpec
 from jaxrl.rollout.collection import Collector
 from jaxrl.rollout.draws import Draws
 from jaxrl.rollout.groups import GroupRunner
@@ -38,6 +39,8 @@ class Engine:
     sampler: Sampler
     make_collector: Callable[[GroupRunner, Sequence[Problem], Draws, Config], Collector]
     embedded: SamplerSpec | None = None  # what every `Worker` must build, if it samples on the trainer's devices
+    # Given the step to start from, once its weights are loaded, refuses a sampler that computes another model.
+    probe: Callable[[Sequence[Problem], PackingSpec, int], Coroutine[object, None, None]] | None = None
 
 
 # Starts a sampler on the run's event loop. Whatever it puts on the stack is closed when the run ends.

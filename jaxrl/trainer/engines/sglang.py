@@ -13,7 +13,6 @@ import jax
 from jaxrl.config import Config
 from jaxrl.data.text import text_of
 from jaxrl.errors import UserError
-from jaxrl.planning import shapes
 from jaxrl.rollout.pipeline import Pipeline
 from jaxrl.runs import checkpoints
 from jaxrl.samplers.fleet.checks import ServerRequirements
@@ -22,8 +21,10 @@ from jaxrl.samplers.fleet.launch import Launch, starts_servers, visible_gpus
 from jaxrl.samplers.fleet.listing import Listing
 from jaxrl.samplers.fleet.local import LocalServers
 from jaxrl.samplers.fleet.member import DesiredState
+from jaxrl.samplers.fleet.routes import RouteReader
 from jaxrl.samplers.fleet.sampler import FleetSampler
 from jaxrl.trainer.engines import Engine, EngineNeeds, StartEngine
+from jaxrl.trainer.fleet_probe import Probe
 from jaxrl.trainer.worker import Worker
 from jaxrl.weights.manager import StoreManager
 from jaxrl_sglang.identity import tokenizer_digest
@@ -76,10 +77,10 @@ async def _start(config: Config, launch: Launch | None, needs: EngineNeeds, clea
         config.sglang,
         base.stop_tokens,
         partial(text_of, base.tokenizer),
-        shapes.replayed_routes(config, arch),
+        RouteReader.of(arch) if config.algorithm.routing_replay else None,
     )
     cleanup.push_async_callback(sampler.close)
-    return Engine(sampler, Pipeline)
+    return Engine(sampler, Pipeline, probe=Probe(config, base.model, needs.worker, fleet, sampler).run)
 
 
 def _open_store(config: Config, cleanup: AsyncExitStack, *, training: bool) -> StoreManager:

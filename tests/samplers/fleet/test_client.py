@@ -1,6 +1,7 @@
 """The client under loads and faults that a real server on a small machine cannot be made to show."""
 
 import asyncio
+import base64
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from jaxrl.errors import Stopped, UserError
 from jaxrl.samplers.fleet.client import Fleet
 from jaxrl.samplers.fleet.listing import Listing
 from jaxrl.samplers.fleet.member import DesiredState
+from jaxrl.samplers.fleet.routes import RouteReader
 from jaxrl.samplers.fleet.sampler import FleetSampler
 from jaxrl.samplers.types import EpisodeFailed, Sampling
 from jaxrl_sglang import PROTOCOL
@@ -26,6 +28,7 @@ class Mock:
         self.plugin, self.version, self.status, self.silent = plugin, "default", 200, False
         self.gate, self.prompts, self.in_flight, self.most, self.aborted = asyncio.Event(), [], 0, 0, []
         self.loaded = asyncio.Event()
+        self.routes = b""
         self.gate.set()
         self.loaded.set()
 
@@ -52,11 +55,12 @@ class Mock:
         finally:
             self.in_flight -= 1
         about = {"output_token_logprobs": [[-1.0, prompt[0], None]], "weight_version": self.version}
+        about["routed_experts"] = base64.b64encode(self.routes).decode()
         return web.json_response({"meta_info": about}, status=self.status)
 
 
 @asynccontextmanager
-async def fleet_of(*mocks, **settings):
+async def fleet_of(*mocks, replay=None, **settings):
     async def call(store, version):
         done = asyncio.get_running_loop().create_future()
         done.set_result(SimpleNamespace(version=version))
@@ -73,7 +77,7 @@ async def fleet_of(*mocks, **settings):
         config, store_manager = SGLangConfig(**settings), SimpleNamespace(url="store", add=id, unneeded=id, remove=id)
         fleet = await stack.enter_async_context(Fleet(lambda: list(urls), DesiredState("store", id, True), config))
         await fleet.wait_for_servers(everyone=True)
-        sampler = FleetSampler(call, fleet, store_manager, config, (), str)
+        sampler = FleetSampler(call, fleet, store_manager, config, (), str, replay)
         stack.push_async_callback(sampler.close)
         await sampler.publish(0)
         await sampler.ready(0)
@@ -173,6 +177,19 @@ def test_a_faulty_servers_requests_go_elsewhere(fault):
                 del urls[0]
             assert (await asked).response.tolist() == [7]
             assert (good.prompts, sampler.take_metrics()["fleet/retries"]) == ([7], 1)
+
+    asyncio.run(run())
+
+
+def test_a_server_that_records_no_routes_is_dropped_and_nothing_of_its_is_trained_on(caplog):
+    async def run():
+        bad, good = Mock(), Mock()
+        bad.routes = bytes([0, 0])
+        good.routes = bytes([0, 3])
+        async with fleet_of(bad, good, replay=RouteReader(layers=1, top_k=2, experts=4)) as (sampler, urls):
+            answers = await asyncio.gather(*(ask(sampler, draw) for draw in range(4)))
+            assert bad.prompts and [answer.routes.tolist() for answer in answers] == [[[[0, 3]]]] * 4
+            await until(lambda: f"Dropped the server {urls[0]}: its routes repeat an expert" in caplog.text)
 
     asyncio.run(run())
 

@@ -11,6 +11,9 @@ import socket
 import sys
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import jax
 import psutil
@@ -18,6 +21,7 @@ import pytest
 
 import jaxrl
 from jaxrl import cli
+from jaxrl.errors import UserError
 from jaxrl.flags import load_config
 from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang import ADMIN_KEY_VARIABLE
@@ -29,6 +33,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.sglang]
 SMALL = {"steps": 3, "data__eval": "", "algorithm__dynamic_sampling": False, "rollout__samples_per_prompt": 4}
 CHUNKS = {"rollout__episode": "delethink", "delethink__chunks": 3, "delethink__keep_head": 1, "delethink__keep_tail": 3}
 SMALL |= {"sglang__patience": 300}
+NO_PROBE = {"sglang__probe_tolerance": 1}  # saves a compile, where another test probes the same kind of run
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -44,6 +49,12 @@ def flags(served, task, run_dir, model=None, **changes):
 
 def train(*args, **changes):
     return cli.main(["train", *flags(*args, **changes)])
+
+
+def start(*args, **changes):
+    """Opens a run, which probes the fleet, and trains no step."""
+    with jaxrl.open_run(load_config("dapo", flags(*args, **changes)[1:])):
+        pass
 
 
 def column(run_dir, key):
@@ -87,6 +98,7 @@ def test_experts_on_two_ranks_match_with_replayed_routes(moe, task, tmp_path):
 def test_stale_and_partial_responses_keep_their_versions_and_routes(moe, task, tmp_path):
     """With a learning rate of 0 every version is the same model, so a joint that lost a token or a route would show."""
     changes = {"steps": 5, "rollout__max_staleness": 2, "rollout__max_new_tokens": 48, "optimizer__learning_rate": 0}
+    changes |= NO_PROBE
     assert (
         train(moe, task, tmp_path, algorithm__routing_replay=True, mesh__expert=2, sglang__concurrency=12, **changes)
         == 0
@@ -103,6 +115,7 @@ def test_without_partial_a_response_with_a_stop_string_has_one_version(dense, ta
         return await sampler.generate(problem.tokens, stop="never written")
 
     changes = {"steps": 4, "rollout__max_staleness": 2, "rollout__partial": False, "rollout__max_new_tokens": 100}
+    changes |= NO_PROBE
     config = load_config("grpo", flags(dense, task, tmp_path, data__max_prompt_tokens=28, **changes)[1:])
     config.rollout.episode = episode
     jaxrl.train(config)
@@ -124,7 +137,7 @@ async def episode(sampler, problem):
 def test_each_turn_has_its_own_temperature_length_and_stop_strings(moe, task, tmp_path, engine):
     (tmp_path / "own.py").write_text(OWN_SETTINGS)
     changes = {"steps": 1, "rollout__episode": f"{tmp_path / 'own.py'}:episode", "rollout__max_new_tokens": 90}
-    changes |= {"algorithm__routing_replay": True, "data__max_prompt_tokens": 38}
+    changes |= {"algorithm__routing_replay": True, "data__max_prompt_tokens": 38} | NO_PROBE
     changes |= {"rollout__engine": engine, "rollout__urls": moe.url if engine == "sglang" else ""}
     assert train(moe, task, tmp_path / "run", **changes) == 0
     (line,) = tiny_runs.lines(tmp_path / "run" / "metrics.jsonl")[1:]
@@ -138,7 +151,7 @@ def test_the_fleet_samples_on_between_the_calls_of_ones_own_loop(dense, task, tm
         return response.tokens[0] % 2
 
     scored = threading.Semaphore(0)
-    config = load_config("grpo", flags(dense, task, tmp_path, rollout__max_staleness=1)[1:])
+    config = load_config("dapo", flags(dense, task, tmp_path, rollout__max_staleness=1, mesh__tensor=2)[1:])
     config.reward.name = reward
     with jaxrl.open_run(config) as run:
         groups = run.collect()
@@ -172,11 +185,15 @@ def test_colocated_servers_and_trainer_take_turns(dense, task, tmp_path, monkeyp
         monkeypatch.setenv(name, "")
     spy("finish_loading")
     spy("publish_to_store")
+    spy("logprob_gaps")
+    spy("offload")
     spy("stage")
     assert train(dense, task, tmp_path, sglang__colocate=True, mesh__tensor=2, data__eval=task / "test.csv") == 0
     assert seen.pop(0) == ("finish_loading", "releasing", "device")
+    assert seen.pop(1) == ("logprob_gaps", "releasing", "device")
+    assert seen.pop(1) == ("offload", "releasing", "pinned_host")
     assert seen == ([("publish_to_store", "releasing", "pinned_host"), ("stage", "releasing", "device")] * 4)[:-1]
-    assert re.findall(r"jaxrl: (rel|res|ver)", dense.log.read_text()[before:]) == ["rel", "res", "ver"] * 4
+    assert re.findall(r"jaxrl: (rel|res|ver)", dense.log.read_text()[before:]) == ["rel", "res", "ver"] * 5
     assert max(column(tmp_path, "mismatch/max_logprob_gap")) < 1e-3
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
 
@@ -211,6 +228,73 @@ def test_an_unsuitable_server_is_refused_by_name(dense, moe, task, tmp_path, cap
     message = capsys.readouterr().err.splitlines()[-1]
     assert f"Cannot use the server {dense.url}" in message
     assert (cause or f"another {'tokenizer' if fault == 'tokenizer' else 'model'}") in message
+
+
+def test_a_server_with_other_rotary_tables_is_refused_unless_the_run_allows_it(dynamic, task, tmp_path, monkeypatch):
+    from jaxrl.samplers.fleet import checks
+
+    with pytest.raises(UserError, match=rf"server {dynamic.url}: .* dynamic rotary .* sglang.probe_tolerance"):
+        start(dynamic, task, tmp_path, mesh__tensor=2)
+    monkeypatch.setattr(checks, "rotary_difference", lambda *_: "")  # as for a difference that nobody has foreseen
+    with pytest.raises(UserError, match=rf"server {dynamic.url}: .* differ from the trainer's .*probe_tolerance"):
+        start(dynamic, task, tmp_path, mesh__tensor=2)
+    monkeypatch.undo()
+    start(dynamic, task, tmp_path, mesh__tensor=2, sglang__probe_tolerance=0.9)
+
+
+def test_the_probe_allows_for_bfloat16_and_for_other_experts(moe, task, tmp_path, caplog):
+    with caplog.at_level("INFO", "jaxrl"):
+        start(moe, task, tmp_path, model__dtype="bfloat16", rollout__max_new_tokens=32)
+    (gap,) = re.findall(r"Probed 1 server.* within (\S+) of", caplog.text)
+    assert float(gap) > 1e-3, "more than float32 would give"
+
+
+def test_routes_of_all_zeros_are_refused_at_the_start(moe, task, tmp_path, monkeypatch):
+    """Every runner on a CPU records its routes, so the real server's are wiped on their way."""
+    from jaxrl.samplers.fleet.server import Server
+
+    async def generate(server, request):
+        reply = await original(server, request)
+        return dataclasses.replace(reply, routes=bytes(len(reply.routes)))
+
+    original = Server.generate
+    monkeypatch.setattr(Server, "generate", generate)
+    with pytest.raises(UserError, match=rf"server {moe.url}: its routes repeat an expert.*--moe-runner-backend"):
+        start(moe, task, tmp_path, algorithm__routing_replay=True, mesh__expert=2)
+
+
+def test_other_peoples_health_checks_neither_fail_during_a_load_nor_cost_us_the_server(dense, tmp_path):
+    @contextmanager
+    def scheduler_held():
+        (scheduler,) = (each for each in dense.process.children(recursive=True) if "sched" in each.name())
+        scheduler.suspend()
+        try:
+            yield
+        finally:
+            scheduler.resume()
+
+    def loads_started():
+        return dense.log.read_text().count("Start update_weights")
+
+    model = tiny.model(changes={"tie_word_embeddings": True})
+    version = Publisher(model, str(tmp_path), 1, 10).publish(tiny.params(model), new_version(0)).result().version
+    body = {"model_path": f"jaxrl:{tmp_path}/{version}", "load_format": "auto"}
+    before = loads_started()
+    with ThreadPoolExecutor() as threads, scheduler_held():
+        load = threads.submit(dense.post, "update_weights_from_disk", body)
+        tiny_runs.wait_until(lambda: loads_started() > before, SimpleNamespace(poll=lambda: None))
+        assert dense.get("health")[0] == dense.get("health_generate")[0] == dense.get("ping")[0] == 200
+    assert load.result()[0] == 200
+
+    assert dense.post("release_memory_occupation", {})[0] == 200
+    with scheduler_held():
+        assert dense.get("health")[0] == 200, "it must not generate without its weights"
+    assert dense.post("resume_memory_occupation", {})[0] == 200
+
+    with scheduler_held():
+        assert dense.get("health")[0] == 503, "at other times it is SGLang's own check"
+    assert dense.get("ping")[0] == 503, "SGLang still counts itself unhealthy"
+    assert json.loads(dense.get("jaxrl/state")[1])["ready"]
 
 
 def test_the_plugin_refuses_bad_weights_without_touching_any(dense, tmp_path):
@@ -266,10 +350,9 @@ def test_the_plugin_refuses_bad_weights_without_touching_any(dense, tmp_path):
 
 KILLED_WHILE_PUBLISHING = """
 import os, sys
-import jaxrl
 from jaxrl import cli
-from jaxrl.flags import load_config
 from jaxrl_sglang.store import Store
+from tests import tiny_runs
 
 original = Store.open
 def dying(store, manifest, name, **options):
@@ -277,7 +360,8 @@ def dying(store, manifest, name, **options):
         os.kill(os.getpid(), 9)
     return original(store, manifest, name, **options)
 Store.open = dying
-cli.main(sys.argv[1:])
+with tiny_runs.on_devices(2):  # of as many as the tests have, so that their compiled programs fit
+    cli.main(sys.argv[1:])
 """
 
 
@@ -287,7 +371,7 @@ def test_a_trainer_killed_while_publishing_resumes_and_clears_what_it_left(dense
     process = psutil.Popen(
         [sys.executable, "-c", KILLED_WHILE_PUBLISHING, "train", *arguments],
         cwd=tiny_runs.ROOT,
-        env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"},
+        env=os.environ | {"JAX_NUM_CPU_DEVICES": str(jax.config.jax_num_cpu_devices)},
     )
     assert process.wait(400) == -signal.SIGKILL
     partial = Store(str(tmp_path / "weights")).versions()[-1]
@@ -333,25 +417,28 @@ def test_with_every_server_gone_the_run_saves_and_says_why(dense, task, tmp_path
     assert (tmp_path / "run" / "checkpoints" / "1").exists()
 
 
-def test_started_servers_are_killed_while_generating_and_while_syncing_and_rejoin(dense, task, tmp_path, monkeypatch):
+def test_a_started_server_is_killed_while_syncing_and_while_generating_and_rejoins(dense, task, tmp_path, monkeypatch):
+    """The fleet's other server is the shared one, which saves starting a second."""
+    from jaxrl.samplers.fleet.local import LocalServers
     from jaxrl.samplers.fleet.server import Server
     from jaxrl.trainer.trainer import Trainer
 
-    now, killed, served = {"step": 0}, {}, Counter()
-    original_call, original_collect = Server._call, Trainer.collect
+    now, killed, served = {"step": 0}, [], Counter()
+    original_call, original_collect, original_urls = Server._call, Trainer.collect, LocalServers.urls
 
     def process_of(server):
         port = f"--port={server.url.rpartition(':')[2]}"
         return next(child for child in psutil.Process().children() if child.is_running() and port in child.cmdline())
 
     async def call(server, route, *args, **options):
-        due = {(2, "generate"): "generating", (4, "update_weights_from_disk"): "syncing"}.get((now["step"], route))
-        if not due or due in killed:
+        due = {(2, "update_weights_from_disk"): "syncing", (4, "generate"): "generating"}.get((now["step"], route))
+        if server.url == dense.url or not due or due in killed:
             result = await original_call(server, route, *args, **options)
-            served[now["step"], server.url] += route == "generate"
+            served[now["step"]] += route == "generate" and server.url != dense.url
             return result
         # Its scheduler is held, so that the request is sure to be inside the server when that dies.
-        killed[due], victim = server.url, process_of(server)
+        killed.append(due)
+        victim = process_of(server)
         for worker in victim.children():
             worker.suspend()
         asyncio.get_running_loop().call_later(0.5, victim.kill)
@@ -362,18 +449,20 @@ def test_started_servers_are_killed_while_generating_and_while_syncing_and_rejoi
         fleet = trainer.sampler._fleet
         await asyncio.wait_for(fleet.until(lambda: all(m.joined and m.current for m in fleet.members.values())), 400)
         now["step"] = number
-        if number != 4:  # or the first to load might finish these few requests alone
+        if number != 2:  # or the first to load might finish these few requests alone
             await trainer.sampler.publish(number - 1)
             await trainer.sampler.ready(number - 1)
             await fleet.until(lambda: fleet.settled)
         return await original_collect(trainer)
 
+    monkeypatch.setattr(LocalServers, "urls", lambda servers: [*original_urls(servers), dense.url])
     monkeypatch.setattr(Server, "_call", call)
     monkeypatch.setattr(Trainer, "collect", collect)
     before = set(psutil.Process().children(recursive=True))
-    assert train(dense, task, tmp_path, rollout__urls="", sglang__replicas=2, steps=5, mesh__tensor=2) == 0
-    assert column(tmp_path, "fleet/retries")[1] > 0 and column(tmp_path, "groups/kept") == [4] * 5
-    assert served[3, killed["generating"]] and served[5, killed["syncing"]] and not served[4, killed["syncing"]]
+    assert train(dense, task, tmp_path, rollout__urls="", steps=4, mesh__tensor=2) == 0
+    assert killed == ["syncing", "generating"]
+    assert column(tmp_path, "fleet/retries")[3] > 0 and column(tmp_path, "groups/kept") == [4] * 4
+    assert served[0] and served[1] and not served[2] and served[3]
     assert max(column(tmp_path, "mismatch/max_logprob_gap")) < 1e-3
-    assert_each_draw_settled_once(tmp_path, 5)
+    assert_each_draw_settled_once(tmp_path, 4)
     assert set(psutil.Process().children(recursive=True)) <= before
