@@ -10,7 +10,7 @@ from jaxrl.config.values import DataSource, FunctionSpec, is_rows_in_memory
 
 @dataclass(slots=True)
 class ModelConfig:
-    path: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder of a Hugging Face checkpoint.")
+    path: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A Hugging Face model: hub name, folder or `gs://` URL.")
     dtype: Literal["float32", "bfloat16"] = setting("float32", "Compute type. Trained weights are always float32.")
     init_from: str = setting("", "Start from another run's weights: its folder, or `FOLDER/checkpoints/STEP`.")
     lora_rank: int = setting(0, "Train low-rank adapters of this rank and freeze the rest; 0 trains everything.", low=0)
@@ -179,7 +179,7 @@ class KLConfig:
 
 @dataclass(slots=True)
 class DistillConfig:
-    teacher: str = setting("", "Hub name or folder of a model with the same tokenizer; empty for no distillation.")
+    teacher: str = setting("", "Hub name, folder or `gs://` URL of a model with the same tokenizer; empty for none.")
     coef: float = setting(1.0, "Weight of the reverse KL to the teacher.", above=0)
     estimator: Literal["sampled", "exact"] = setting("sampled", "From the sampled token, or the whole vocabulary.")
 

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxrl.config import Config
 from jaxrl.errors import UserError
+from jaxrl.models.checkpoints.files import small_files
 from jaxrl.models.checkpoints.reader import HFCheckpoint
 from jaxrl.models.transformer import Transformer
 from jaxrl.planning.shapes import build_model
@@ -39,6 +41,12 @@ class BaseModel:
         ids = self.pretrained.end_tokens() | {self.tokenizer.eos_token_id}
         ids |= {self._token_id(str(token)) for token in self.config.rollout.stop_tokens}
         return tuple(sorted(ids - {None}))
+
+    def folder_for_servers(self) -> Path:
+        """The model path of the SGLang servers that start here. It needs weights only without `sglang.dummy_load`."""
+        if self.config.sglang.dummy_load:
+            return small_files(self.config.model.path).resolve()
+        return self.pretrained.folder_with_weights().resolve()
 
     def check(self) -> None:
         """Refuses a checkpoint that lacks weights or a tokenizer, and stop tokens that the model does not have."""

@@ -6,6 +6,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import jax
@@ -30,6 +31,7 @@ from jaxrl.parallel.sharding import Layout
 from jaxrl.runs import checkpoints
 from jaxrl.runs.checksums import MODULUS, part_checksum
 from jaxrl.runs.damage import kvstore_spec
+from jaxrl.runs.records import Record
 from jaxrl.runs.run_folder import RunFolder
 
 SHARD_BYTES = 4 * 2**30
@@ -85,9 +87,7 @@ def _tensors(
     mesh = build_mesh(MeshConfig(), arch.dimensions(), jax.devices("cpu")[:1])
     model = Transformer(arch, Layout(mesh), lora)
     keeps_float32 = model.family.exports_precise_weights_in_float32
-    base = None if all(map(model.is_trained, model.weights)) else HFCheckpoint(settings["model.path"])
-    if base and base.fingerprint() != record["model_fingerprint"]:
-        raise UserError(f"The run was trained on other weights than those now at {settings['model.path']}.")
+    base = None if all(map(model.is_trained, model.weights)) else _base_model(checkpoint, record)
 
     def trained(name: str) -> np.ndarray:
         if 4 * math.prod(model.weights[name].shape) > LARGEST_IN_MEMORY:
@@ -116,6 +116,23 @@ def _tensors(
                 value += lora.scale * lora_b[index] @ lora_a[index]
             keeps_type = weight.integer or (weight.precise and keeps_float32)
             yield stored, np.array(value, value.dtype if keeps_type else dtype, order="C")
+
+
+def _base_model(checkpoint: epath.Path, record: Record) -> HFCheckpoint:
+    """Opens the model that the run started from: where the run last found it, or else where the checkpoint did."""
+    path = record["settings"]["model.path"]
+    latest = RunFolder(str(checkpoint.parent.parent)).description or record
+    if (moved_to := latest["settings"]["model.path"]) != path:
+        with suppress(UserError):
+            return _same_model(moved_to, record)
+    return _same_model(path, record)
+
+
+def _same_model(path: str, record: Record) -> HFCheckpoint:
+    base = HFCheckpoint(path)
+    if base.fingerprint() != record["model_fingerprint"]:
+        raise UserError(f"The run was trained on other weights than those now at {path}.")
+    return base
 
 
 def _spill(checkpoint: epath.Path, name: str, file: Path) -> np.ndarray:

@@ -25,6 +25,7 @@ class Bucket(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.address = f"127.0.0.1:{self.server_port}"
         self.objects, self.uploads, self.numbers, self.lock = {}, {}, itertools.count(1), threading.RLock()
+        self.sent = []  # the bytes in the body of each answer
 
     def environment(self, empty_folder):
         """Points every client here, and leaves none a way to look for credentials elsewhere."""
@@ -158,6 +159,7 @@ class _Handler(BaseHTTPRequestHandler):
             status, body, *more = self.server.answer(self.command, self.path, self.headers, request)
         kind = "application/json" if isinstance(body, dict) else "application/octet-stream"
         body = json.dumps(body).encode() if isinstance(body, dict) else body
+        self.server.sent.append(len(body))
         self.send_response(status)
         for key, value in {"Content-Type": kind, "Content-Length": len(body), **dict(*more)}.items():
             self.send_header(key, str(value))

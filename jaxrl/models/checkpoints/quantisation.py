@@ -68,7 +68,9 @@ class QuantisedTensor(NamedTuple):
         values = self._values_by_byte.take(codes, axis=0).reshape(len(codes), -1)
         values = values[:, columns.start % per_byte :][:, : columns.stop - columns.start]
         block_height, block_width = self._block
-        scales = self.scales.read(np.arange(rows.start, rows.stop) // block_height)
+        top = rows.start // block_height
+        scales = self.scales.read((slice(top, -(-rows.stop // block_height)),))
+        scales = scales[np.arange(rows.start, rows.stop) // block_height - top]
         scales = scales.astype(np.float32) if self.scales.type in FLOATS else _POWERS[scales]
         values *= scales.take(np.arange(columns.start, columns.stop) // block_width, axis=1)
         return values.astype(ml_dtypes.bfloat16)

@@ -72,6 +72,10 @@ def mxfp4(rng, shape):
 
 @pytest.fixture(scope="module")
 def checkpoint():
+    return tensors_and_bits()
+
+
+def tensors_and_bits():
     """All tensors, and the bits of the two stacks that are quantised."""
     model, rng = tiny_deepseek.model(QUANTISED), np.random.default_rng(0)
     plain = tiny_deepseek.tensors(model, tiny_deepseek.values(model))

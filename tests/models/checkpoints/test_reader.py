@@ -15,7 +15,7 @@ from tests import tiny
 def test_each_device_reads_only_its_own_shard(tiny_moe_folder, monkeypatch):
     pretrained, model = HFCheckpoint(str(tiny_moe_folder)), tiny.model("qwen3_moe", data=2, expert=2, tensor=2)
     read, sizes = pretrained.read, []
-    monkeypatch.setattr(pretrained, "read", lambda *args: (out := read(*args), sizes.append(out.size))[0])
+    monkeypatch.setattr(pretrained, "read", lambda *a, **k: (out := read(*a, **k), sizes.append(out.size))[0])
     name = "layers.mlp.experts.down_proj.weight"
     got = weights.load(model, pretrained, weights.describe(model, [name]))[name]
     assert sizes == [got.size // 8] * 8
