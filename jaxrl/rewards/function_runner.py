@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Awaitable, Iterator
 from pathlib import Path
 
-from jaxrl.rewards.results import to_score
+from jaxrl.rewards.results import to_score, to_scores
 from jaxrl.rewards.threads import Interrupted, interrupt, start_call, start_loop
-from jaxrl.rewards.types import Response, Reward, Score
+from jaxrl.rewards.types import Reward, Scored, Subject
 from jaxrl.user_code import describe_error
 
 _BLOCKED_SECONDS = 1.0  # An event loop that runs no callback for this long after a time-out is blocked.
@@ -33,21 +33,21 @@ class FunctionRunner:
         self._unblocking = asyncio.Lock()
         self._blocking_tasks: weakref.WeakSet[asyncio.Task] = weakref.WeakSet()
 
-    async def call(self, reward: Reward, response: Response, timeout: float) -> Score:
+    async def call(self, reward: Reward, response: Subject, timeout: float) -> Scored:
         """Raises TimeoutError, BlockedLoop, or an error that describes the function's."""
         deadline = asyncio.get_running_loop().time() + timeout
         result = await self._call_in_thread(reward, response, deadline)
         if inspect.isawaitable(result):
             result = await self._await_on_loop(result, reward.file, deadline)
         try:
-            return to_score(result)
+            return to_scores(result, len(response)) if isinstance(response, list) else to_score(result)
         except Exception as error:  # The user's own kind of error might not reach another process.
             raise ValueError(str(error)) from None
 
     async def close(self) -> None:
         self._stop_loop(after=0.1)  # Cancelled calls get time to clean up.
 
-    async def _call_in_thread(self, reward: Reward, response: Response, deadline: float) -> object:
+    async def _call_in_thread(self, reward: Reward, response: Subject, deadline: float) -> object:
         def run() -> object:
             try:
                 return reward.function(response, **reward.arguments)
@@ -126,7 +126,7 @@ class LocalRunner:
         self._runner = FunctionRunner()
         self._calls_in_progress = 0
 
-    async def call(self, response: Response, timeout: float) -> Score:
+    async def call(self, response: Subject, timeout: float) -> Scored:
         with self._reporting_a_freeze(timeout):
             return await self._runner.call(self._reward, response, timeout)
 

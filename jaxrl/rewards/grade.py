@@ -5,31 +5,43 @@ import contextlib
 import json
 import os
 import sys
-from collections import deque
-from collections.abc import AsyncIterator, Iterable, Iterator
-from itertools import chain
+from collections import Counter, defaultdict, deque
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import TextIO
 
 from jaxrl.config import RewardConfig
-from jaxrl.data.cells import as_text
-from jaxrl.data.columns import ANSWER_COLUMNS, find_column, lookup, read_cell, read_label, require_column
-from jaxrl.data.sources import read_rows
 from jaxrl.errors import UserError
+from jaxrl.rewards.response_files import read_responses
 from jaxrl.rewards.scoring import RewardFailed, Scorer
 from jaxrl.rewards.types import Response, Score
-
-RESPONSE_COLUMNS = ("response", "completion", "output")
 
 
 def grade_file(path: str, config: RewardConfig) -> int:
     """Prints one JSON line per row, and a summary on stderr. Returns the number of rows whose reward failed."""
     with _private_stdout() as out, contextlib.closing(Scorer(config)) as scorer:
-        # A first pass refuses a bad file before anything is printed.
-        total = sum(1 for _ in _read_responses(path, scorer.needs_answer))
-        scores = _score_in_order(scorer, _read_responses(path, scorer.needs_answer), window=4 * config.concurrency)
+        total, group_sizes = _check_file(path, scorer)
+        responses = (response for _, response in read_responses(path, scorer))
+        scores = _score_in_order(scorer, responses, group_sizes, window=4 * config.concurrency)
         correct, failed = asyncio.run(_print_scores(scores, out))
     print(f"{correct:,} of {total:,} correct ({correct / total:.1%}); {failed:,} could not be scored.", file=sys.stderr)
     return failed
+
+
+def _check_file(path: str, scorer: Scorer) -> tuple[int, Counter[int]]:
+    """Refuses a bad file before anything is printed. Counts its rows, and each group's if the reward needs groups."""
+    total = 0
+    group_sizes: Counter[int] = Counter()
+    for place, response in read_responses(path, scorer):
+        total += 1
+        if scorer.needs_group:
+            group_sizes[response.group] += 1
+        try:
+            if scorer.check_row:
+                scorer.check_row(response.row)
+        except UserError as error:
+            raise UserError(f"{place}: {error}") from None
+    return total, group_sizes
 
 
 @contextlib.contextmanager
@@ -46,33 +58,6 @@ def _private_stdout() -> Iterator[TextIO]:
             os.dup2(original.fileno(), 1)
 
 
-def _read_responses(path: str, needs_answer: bool) -> Iterator[Response]:
-    rows = read_rows(path, "test", [*RESPONSE_COLUMNS, *ANSWER_COLUMNS])
-    first_place, first = next(rows)
-    column = require_column(first, RESPONSE_COLUMNS, first_place)
-    answer_column = require_column(first, ANSWER_COLUMNS, first_place) if needs_answer else None
-    for place, row in chain([(first_place, first)], rows):
-        text = read_cell(row, column, place)
-        if isinstance(text, list | dict):
-            raise UserError(f"{place}: `{column}` must be text; got {text!r:.60}.")
-        yield Response(
-            text=as_text(text, place),
-            tokens=_read_tokens(lookup(row, "tokens"), place),
-            finish_reason=as_text(lookup(row, "finish_reason"), place).strip().lower() or "stop",
-            answer=read_label(row, answer_column or find_column(row, ANSWER_COLUMNS), place, required=needs_answer),
-            row=row,
-        )
-
-
-def _read_tokens(cell: object, place: str) -> list[int]:
-    if isinstance(cell, str) and cell.startswith("["):  # The only way for a CSV cell to hold a list.
-        try:
-            return json.loads(cell)
-        except (ValueError, RecursionError):
-            raise UserError(f"{place}: `tokens` must be a list such as [1, 2]; got {cell!r:.60}.") from None
-    return cell if isinstance(cell, list) else []  # A column of that name may be a count.
-
-
 async def _print_scores(scores: AsyncIterator[Score | RewardFailed], out: TextIO) -> tuple[int, int]:
     """Returns the numbers of correct responses and of failures."""
     correct = 0
@@ -81,6 +66,8 @@ async def _print_scores(scores: AsyncIterator[Score | RewardFailed], out: TextIO
         line: dict[str, object]
         if isinstance(score, Score):
             line = {"correct": score.correct, "reward": score.reward, **score.parts}
+            if score.turn_rewards:
+                line["turn_rewards"] = score.turn_rewards
             if score.correct:
                 correct += 1
         else:
@@ -90,23 +77,46 @@ async def _print_scores(scores: AsyncIterator[Score | RewardFailed], out: TextIO
     return correct, failed
 
 
+@dataclass
+class _Batch:
+    """Responses that are scored together: a whole group if the reward needs that, and otherwise one."""
+
+    responses: list[Response] = field(default_factory=list)
+    scoring: asyncio.Task[Sequence[Score | RewardFailed]] | None = None  # once it is complete
+
+
 async def _score_in_order(
-    scorer: Scorer, responses: Iterable[Response], window: int
+    scorer: Scorer, responses: Iterable[Response], group_sizes: Counter[int], window: int
 ) -> AsyncIterator[Score | RewardFailed]:
-    """Yields a score or a failure for each response, in order, with at most `window` of them pending."""
+    """Yields a score or a failure for each response, in order.
 
-    async def score(response: Response) -> Score | RewardFailed:
-        if scorer.needs_answer and not response.answer:
-            return RewardFailed("the label is empty")
-        try:
-            return await scorer.score(response)
-        except RewardFailed as error:
-            return error
+    At most `window` are pending, unless the first of them waits for a later row of its group.
+    """
+    incomplete: defaultdict[int, _Batch] = defaultdict(_Batch)
+    pending: deque[tuple[_Batch, int]] = deque()
 
-    pending: deque[asyncio.Task] = deque()
+    async def finished(keep: int) -> AsyncIterator[Score | RewardFailed]:
+        while len(pending) > keep and (scoring := pending[0][0].scoring):
+            _, position = pending.popleft()
+            yield (await scoring)[position]
+
     for response in responses:
-        pending.append(asyncio.create_task(score(response)))
-        if len(pending) >= window:
-            yield await pending.popleft()
-    while pending:
-        yield await pending.popleft()
+        batch = incomplete[response.group]
+        pending.append((batch, len(batch.responses)))
+        batch.responses.append(response)
+        if len(batch.responses) >= group_sizes[response.group]:
+            batch.scoring = asyncio.create_task(_score(scorer, batch.responses))
+            del incomplete[response.group]
+        async for score in finished(keep=window):
+            yield score
+    async for score in finished(keep=0):
+        yield score
+
+
+async def _score(scorer: Scorer, responses: list[Response]) -> Sequence[Score | RewardFailed]:
+    try:
+        if scorer.needs_answer and not all(response.answer for response in responses):
+            raise RewardFailed("the label is empty")
+        return await scorer.score_group(responses)
+    except RewardFailed as error:
+        return [error] * len(responses)

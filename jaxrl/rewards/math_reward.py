@@ -7,7 +7,7 @@ import resource
 import sys
 
 from jaxrl.config import RewardConfig
-from jaxrl.rewards.types import Response, Reward, Score
+from jaxrl.rewards.types import Response, Reward, Score, Scored, Subject
 from jaxrl.rewards.workers.pool import WorkerPool, count_cores
 
 _MEMORY_BYTES = 4 << 30
@@ -18,7 +18,8 @@ class MathRunner:
         loader = pickle.dumps(_load_in_worker)
         self._pool = WorkerPool(lambda: loader, config.workers or count_cores(), one_call_each=True)
 
-    async def call(self, response: Response, timeout: float) -> Score:
+    async def call(self, response: Subject, timeout: float) -> Scored:
+        assert isinstance(response, Response)
         return await self._pool.call(pickle.dumps(Response(response.text, [], "stop", response.answer, {})), timeout)
 
     async def close(self) -> None:
@@ -28,7 +29,8 @@ class MathRunner:
 class ThinkMathRunner(MathRunner):
     """Grades only what follows the first `</think>`."""
 
-    async def call(self, response: Response, timeout: float) -> Score:
+    async def call(self, response: Subject, timeout: float) -> Scored:
+        assert isinstance(response, Response)
         _, finished, answer = response.text.partition("</think>")
         if not finished:
             return Score(0.0, False, {})

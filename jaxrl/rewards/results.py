@@ -24,6 +24,14 @@ def to_score(result: object) -> Score:
     return Score(reward, bool(correct), numbers, turn_rewards)
 
 
+def to_scores(results: object, count: int) -> list[Score]:
+    """Takes a list or an array with a result for each of `count` responses. Raises ValueError for anything else."""
+    items = results.tolist() if hasattr(results, "tolist") else results
+    if not isinstance(items, list | tuple) or len(items) != count:
+        raise ValueError(f"a group of {count} needs a list of {count} results; got {results!r:.100}")
+    return [to_score(item) for item in items]
+
+
 def _finite(key: object, value: object) -> float:
     if not isinstance(value, SupportsFloat) or not math.isfinite(value):
         raise ValueError(f"`{key}` must be a finite number; got {value!r:.100}")

@@ -34,6 +34,10 @@ class Response:
     episode_score: Score | None = None  # What the episode itself returned, if anything.
 
 
+Subject = Response | list[Response]  # of one call. A reward over a group gets a list,
+Scored = Score | list[Score]  # and gives one.
+
+
 @dataclass(frozen=True)
 class Reward:
     """A reward function, ready to call."""
@@ -46,7 +50,7 @@ class Reward:
 class Runner(Protocol):
     """Calls one reward, in this process or in workers. Use it from one event loop."""
 
-    async def call(self, response: Response, timeout: float) -> Score:
+    async def call(self, response: Subject, timeout: float) -> Scored:
         """One attempt. Raises TimeoutError, BlockedLoop, or an error that describes the reward's."""
 
     async def close(self) -> None: ...

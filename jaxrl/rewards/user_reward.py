@@ -18,7 +18,7 @@ from jaxrl.config.values import FunctionSpec, function_name
 from jaxrl.errors import UserError
 from jaxrl.rewards.function_runner import LocalRunner
 from jaxrl.rewards.state import imported_user_files, inspect_reward
-from jaxrl.rewards.types import Response, Reward, Runner, Score
+from jaxrl.rewards.types import Reward, Runner, Scored, Subject
 from jaxrl.rewards.workers.pickling import pickle_for_worker
 from jaxrl.rewards.workers.pool import WorkerPool, count_cores
 from jaxrl.rewards.workers.process import WorkerDied
@@ -60,7 +60,7 @@ class _WorkersRunner:
         self._load = load
         self._local: LocalRunner | None = None
 
-    async def call(self, response: Response, timeout: float) -> Score:
+    async def call(self, response: Subject, timeout: float) -> Scored:
         try:
             if not self._local:
                 return await self.pool.call(pickle_for_worker(response), timeout)

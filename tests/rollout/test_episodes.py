@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from jaxrl.config import Config, DataConfig, RolloutConfig
 from jaxrl.errors import Stopped, UserError
-from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.episodes.calculator import calculate
 from tests.rollout import scripted
 

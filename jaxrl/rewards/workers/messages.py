@@ -25,7 +25,7 @@ class Loaded:
 
 @dataclass(frozen=True)
 class Call:
-    """The reply is a `Score`."""
+    """The reply is a `Score`, or a list for a list of responses."""
 
     request: int
     response: bytes  # pickled apart, so that a row that cannot be unpickled fails only its own call

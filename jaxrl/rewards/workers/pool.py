@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from jaxrl.errors import UserError
 from jaxrl.rewards.function_runner import BlockedLoop
-from jaxrl.rewards.types import Score
+from jaxrl.rewards.types import Scored
 from jaxrl.rewards.workers.messages import Loaded
 from jaxrl.rewards.workers.process import WorkerDied, WorkerProcess
 
@@ -52,7 +52,7 @@ class WorkerPool:
         self._state: list[str] = []
         self._fatal: deque[int] = deque(maxlen=256)  # hashes of responses that ended a worker, and may be retried
         self._workers: list[_Worker] = []
-        self._calls: set[asyncio.Task[Score]] = set()
+        self._calls: set[asyncio.Task[Scored]] = set()
         self._queue = asyncio.Lock()  # first come, first served, or a call that needs a whole worker could starve
         self._worker_freed = asyncio.Event()
 
@@ -63,7 +63,7 @@ class WorkerPool:
         self._state = loaded.state
         return loaded
 
-    async def call(self, response: bytes, timeout: float) -> Score:
+    async def call(self, response: bytes, timeout: float) -> Scored:
         """As `Runner.call`, for a pickled response. Waiting for a worker to be free or to start is not timed."""
         alone = self._one_call_each or hash(response) in self._fatal
         while True:
@@ -113,7 +113,7 @@ class WorkerPool:
 
     async def _call_on(
         self, worker: _Worker, loader: bytes, response: bytes, timeout: float, cancelled: asyncio.Future[None]
-    ) -> Score:
+    ) -> Scored:
         try:
             await self._load(worker, loader)
             # A plain function cannot be cancelled, so one that must run alone keeps its worker until it returns.
@@ -143,7 +143,7 @@ class WorkerPool:
 
     async def _watch(
         self, worker: _Worker, response: bytes, timeout: float, cancelled: asyncio.Future[None] | None
-    ) -> Score:
+    ) -> Scored:
         """Makes the call. A hung one ends with its process, unless that still answers and has state to lose."""
         has_nothing_to_lose = worker.is_reserved and not self._state
         try:
@@ -167,7 +167,7 @@ class WorkerPool:
             raise _NotAtFault from None
         self._fatal.append(hash(response))
 
-    def _forget(self, call: asyncio.Task[Score]) -> None:
+    def _forget(self, call: asyncio.Task[Scored]) -> None:
         self._calls.discard(call)
         if not call.cancelled():
             call.exception()  # or asyncio would report that of a call that nobody awaits

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-from jaxrl.rewards.types import Score
+from jaxrl.rewards.types import Scored
 from jaxrl.rewards.workers.messages import Call, Cancel, Load, Loaded, Reply, receive, send
 
 _SECONDS_TO_EXIT = 2  # in which the reward's files are flushed and its `atexit` functions run
@@ -50,12 +50,12 @@ class WorkerProcess:
             self._loaded = asyncio.create_task(self._request(Load(next(self._requests), loader, sys.path)))
         return cast(Loaded, await asyncio.shield(self._loaded))
 
-    async def call(self, response: bytes, timeout: float, cancelled: asyncio.Future[None] | None) -> Score:
+    async def call(self, response: bytes, timeout: float, cancelled: asyncio.Future[None] | None) -> Scored:
         """Returns or raises what `FunctionRunner.call` does in the worker. `cancelled` asks it to give the call up."""
         request = next(self._requests)
         if cancelled:
             cancelled.add_done_callback(lambda _: self._send(Cancel(request)))
-        return cast(Score, await self._request(Call(request, response, timeout)))
+        return cast(Scored, await self._request(Call(request, response, timeout)))
 
     def kill(self) -> None:
         """Kills the worker, and the processes that the reward has started."""
