@@ -51,6 +51,41 @@ def language_run(folder, steps=3, **settings):
     return folder
 
 
+def mixture_run(folder):
+    """Two tasks with a curriculum. `tools` is not drawn at step 2, and its episode there has turns."""
+    tasks = {"sums": {}, "tools/v1": {"weight": 3}}
+    describe(folder, {"steps": 10, "model.path": "tiny", "seed": 0, "tasks": tasks})
+    figures = [
+        {"sums": {"eval_accuracy": 0.1}, "tools/v1": {"eval_accuracy": 0.3}},
+        {"sums": {"reward": 0.2, "drawn": 1, "groups": 1}, "tools/v1": {"reward": -1, "drawn": 3, "groups": 1}},
+        {"sums": {"reward": 0.4, "drawn": 4, "groups": 3}, "tools/v1": {"reward": None, "drawn": 0, "groups": 0}},
+    ]
+    lines = [
+        {"step": step} | {f"task/{task}/{key}": value for task, own in each.items() for key, value in own.items()}
+        for step, each in enumerate(figures)
+    ]
+    lines[2] |= {"task/sums/eval_accuracy": 0.5, "curriculum/solved": 0.25, "curriculum/failed": 0.5}
+    write_lines(folder / "metrics.jsonl", [*lines, {"step": 3, "curriculum/skipped": 7}])
+    calls = [
+        {"id": "a", "type": "function", "function": {"name": "search", "arguments": {"query": "Ada"}}},
+        {"id": "b", "type": "function", "function": {"name": MARKUP[:40], "arguments": MARKUP}},
+    ]
+    messages = [
+        {"role": "assistant", "content": None, "reasoning_content": "Look it up.", "tool_calls": calls},
+        {"role": "tool", "tool_call_id": "b", "content": MARKUP},
+        {"role": "tool", "tool_call_id": "a", "content": [{"type": "text", "text": "Room 7"}]},
+        {"role": "user", "content": "Well?"},
+        {"role": "assistant", "content": "7"},
+    ]
+    episodes = group(1, ["flat", "all turns"], status="trained", task="tools/v1")
+    episodes[0] |= {"turn_rewards": [0.5, -0.5]}
+    episodes[1] |= {"messages": messages, "turn_rewards": [0, 1]}
+    sums = group(0, ["3"], status="trained", task="sums")
+    write_lines(folder / "trajectories/step_000001.jsonl", sums + episodes)
+    write_lines(folder / "trajectories/step_000002.jsonl", sums)
+    return folder
+
+
 def atari_run(folder, game="Pong"):
     describe(folder, {"env.game": game}, kind="control")
 
@@ -103,6 +138,7 @@ def test_a_run_shows_its_metrics_and_its_time_and_memory_by_phase(tmp_path):
     assert "waiting for samples | 15 s · 50% | update | 9 s · 30% | weight sync | 3 s · 10% | other | 3 s" in page.text
     assert "initializing | 90 MiB | rollout | 199 MiB" in page.text
     assert "3 of 10" in page.text and "leaves out" not in page.text
+    assert not {"Tasks", "Curriculum"} & set(page.words)
     assert all(each.get("href", "#").startswith("#") and "src" not in each for _, each in page.tags)
 
 
@@ -111,6 +147,39 @@ def test_runs_get_distinct_names_and_the_settings_that_differ_come_first(tmp_pat
     page = Page(first, second, first)
     assert list(page.charts["Reward"]) == ["a/run", "b/run"]
     assert "Different | a/run | b/run | seed | 0 | 7 | extra | — | [1] | 2 settings that are the same" in page.text
+
+
+def test_a_mixture_is_broken_down_by_task(tmp_path):
+    page = Page(mixture_run(tmp_path / "run"))
+    assert page.charts == {
+        "Reward by task": {"sums": [[1, 0.2], [2, 0.4]], "tools/v1": [[1, -1]]},
+        "Evaluation accuracy by task": {"sums": [[0, 0.1], [2, 0.5]], "tools/v1": [[0, 0.3]]},
+        "Share of the problems drawn": {"sums": [[1, 0.25], [2, 1]], "tools/v1": [[1, 0.75], [2, 0]]},
+        "Share of the groups trained on": {"sums": [[1, 0.5], [2, 1]], "tools/v1": [[1, 0.5], [2, 0]]},
+        "Problems": {"always solved": [[2, 0.25]], "always failed": [[2, 0.5]]},
+        "Draws skipped": {"Draws skipped": [[3, 7]]},
+    }
+    assert "sums | 25.0% | 62.5% | 80.0% | 0.2 → 0.4 | 10.0% → 50.0% | tools/v1 | 75.0% | 37.5% | 20.0%" in page.text
+    assert "sums | run | 25.0%" in Page(language_run(tmp_path / "plain"), tmp_path / "run").text
+
+
+def test_a_rare_task_and_a_long_episode_fit_the_page_and_odd_messages_do_not_break_it(tmp_path, monkeypatch):
+    run = describe(tmp_path / "run", {})
+    turn = [{"role": "assistant", "content": "go"}, {"role": "tool", "content": "x" * 1000}]
+    long = group(50, ["long"], status="trained", task="rare", messages=turn * 500, turn_rewards=list(range(500)))
+    messages = [7, {}, {"role": "assistant", "content": {"a": 1}, "tool_calls": ["?", {"function": {"name": 5}}]}]
+    odd = group(51, ["odd"], status="trained", task=3, messages=messages, turn_rewards=[None])
+    common = [each for draw in range(50) for each in group(draw, ["y" * 5000], status="trained", task="common")]
+    write_lines(run / "trajectories/step_000001.jsonl", common + long + odd)
+    monkeypatch.setattr("jaxrl.telemetry.report.page.PAGE_BYTES", 60_000)
+    (step,) = Page(run).sampled[0]["sources"][0]["steps"]
+    assert dict(step["tasks"]) == {"common": 50, "rare": 1, "3": 1} and len(json.dumps(step["groups"])) < 66_000
+    long, odd = (each["responses"][0]["passages"] for each in step["groups"][-2:])
+    assert len(long) - 1 + long[len(long) // 2]["missing"] == 1000
+    assert long[-2] == {"kind": "model", "title": "Turn 500", "text": ["go"], "reward": 499}
+    start, missing, end = long[-1]["text"]
+    assert len(start) + missing + len(end) == 1000
+    assert [each["text"] for each in odd] == [[""], ['{"a": 1}'], ["?"], [""]]
 
 
 def test_atari_runs_show_the_latest_score_against_latency_for_each_game(tmp_path):
@@ -273,7 +342,7 @@ def test_a_browser_draws_the_page_and_shows_markup_as_text(tmp_path):
     records[1] |= {"sequences": [MARKUP, "end"], "finish_reason": "length"}
     write_lines(run / "trajectories/step_000002.jsonl", records + group(0, [""], status="trained"))
     write_lines(run / "eval_step_000002.jsonl", [{"draw": 0, "row": 0, "prompt": "?", "sample": 0, "error": MARKUP}])
-    page = Page(run, language_run(tmp_path / "other"), atari_run(tmp_path / "atari"))
+    page = Page(run, language_run(tmp_path / "other"), atari_run(tmp_path / "atari"), mixture_run(tmp_path / "mix"))
     with chromium(page.path, tmp_path / "profile") as send:
 
         def ask(code):
@@ -295,7 +364,7 @@ def test_a_browser_draws_the_page_and_shows_markup_as_text(tmp_path):
         size = "[0, 1].map(run => document.querySelector(`.plot .colour${run} .line`).getBBox())"
         assert ask(f"(([a, b]) => [b.width / a.width, b.height / a.height])({size})") == pytest.approx([2, 2], 0.01)
         assert texts(".interval") and texts("figure .legend")[0] == name + "other"
-        assert texts(".differing td")[:2] == [MARKUP, MARKUP] and texts("#run option") == [name, "other"]
+        assert texts(".differing td")[:2] == [MARKUP, MARKUP] and texts("#run option") == [name, "other", "mix"]
 
         assert choose("step", 1) == ["end", MARKUP, "end", MARKUP, ""]
         assert "reward 1 · correctcut off" in texts("article header")[0] and MARKUP in texts("article header")[0]
@@ -304,3 +373,20 @@ def test_a_browser_draws_the_page_and_shows_markup_as_text(tmp_path):
         assert choose("source", 2) == [MARKUP] and texts("article b") == ["no reward"]
         assert choose("source", 1) == ["main"] and choose("group", 1) == ["hard"]
         assert choose("run", 1) == ["hard"] and texts("#source option") == ["Training", "Evaluation"]
+        assert not ask("document.getElementById('task').checkVisibility()")
+
+        assert choose("run", 2) == ["3"] and texts("#task option") == ["All", "sums", "tools/v1"]
+        assert ask("document.getElementById('task').checkVisibility()") and len(texts("#group option")) == 2
+        turns = ["Look it up.", '{"query": "Ada"}', MARKUP, MARKUP, "Room 7", "Well?", "7"]
+        assert choose("task", 2) == [*turns, "all turns", "flat"] and len(texts("#group option")) == 1
+        assert texts(".passage small") == [
+            "Turn 1 · Reasoningreward 0",
+            "Call to search",
+            f"Call to {MARKUP[:40]}",
+            f"Result of {MARKUP[:40]}",
+            "Result of search",
+            "User",
+            "Turn 2reward 1",
+        ]
+        assert "rewards by turn: 0.5; -0.5" in texts("article header")[1]
+        assert choose("step", 1) == [] and "0 of this step's 0 groups of tools/v1" in texts("#coverage")[0]

@@ -82,13 +82,13 @@ class Charts:
         ]
         return self.chart(title, lines, unit, ", ".join(key for key in labels if key != title))
 
-    def by_phase(
-        self, title: str, run: Run, phases: Mapping[str, Series], unit: str, *, peak: bool = False
+    def by_part(
+        self, title: str, run: Run, parts: Mapping[str, Series], unit: str, *, peak: bool = False
     ) -> LineChart | None:
-        """Draws a line for each phase of one run."""
+        """Draws a line for each part of one run: a phase or a task."""
         lines = [
-            Curve(label=phase, colour=index, points=self.thin(series, peak=peak))
-            for index, (phase, series) in enumerate(phases.items())
+            Curve(label=part, colour=index, points=self.thin(series, peak=peak))
+            for index, (part, series) in enumerate(parts.items())
             if series
         ]
         return self.chart(title, lines, unit, self._name(run))

@@ -3,6 +3,22 @@
 const text = ([start, missing, end]) =>
   html("pre", {}, start, missing && html("mark", {}, `${number(missing)} characters left out`), end);
 
+// A message of an episode, or one of its tool calls.
+function drawPassage(passage) {
+  if (passage.missing) return html("p", {}, `${number(passage.missing)} messages and calls left out`);
+  const reward = passage.reward !== undefined && html("b", {}, `reward ${number(passage.reward)}`);
+  const title = html("small", {}, html("span", {}, passage.title), reward);
+  return html("div", { class: `passage ${passage.kind}` }, title, text(passage.text));
+}
+
+function drawBody({ response, passages }) {
+  if (!passages) return [response && text(response)];
+  return [
+    html("div", { class: "turns" }, ...passages.map(drawPassage)),
+    response && html("details", {}, html("summary", {}, "As one text, which the reward saw"), text(response)),
+  ];
+}
+
 function drawResponse(response) {
   const { reward, length, versions, sequences } = response;
   const verdict = reward === undefined ? "failed" : response.correct ? "correct" : "wrong";
@@ -11,6 +27,7 @@ function drawResponse(response) {
     length !== undefined && `${number(length)} tokens`,
     versions && `weights of step ${[...new Set(versions)].join(" to ")}`,
     ...Object.entries(response.parts).map(([name, value]) => `${name} ${number(value)}`),
+    response.turn_rewards && `rewards by turn: ${response.turn_rewards.map((each) => number(each)).join("; ")}`,
   ];
   const header = html(
     "header",
@@ -19,13 +36,13 @@ function drawResponse(response) {
     response.finish_reason === "length" && html("span", { class: "cut" }, "cut off"),
     ...facts.map((fact) => fact && html("span", {}, fact)),
   );
-  const summary = html("summary", {}, `All ${sequences.length} sequences (above is what the reward saw)`);
+  const summary = html("summary", {}, `All ${sequences.length} sequences`, !response.passages && " (above is what the reward saw)");
   return html(
     "article",
     { class: verdict },
     header,
     response.error && text(response.error),
-    response.response && text(response.response),
+    ...drawBody(response),
     sequences.length && html("details", {}, summary, ...sequences.flatMap((each, i) => [html("h3", {}, `Sequence ${i + 1}`), text(each)])),
   );
 }
@@ -44,7 +61,8 @@ function drawGroup(group) {
 
 function groupTitle(group) {
   const reward = group.reward !== null && `mean reward ${number(group.reward, "", 3)}`;
-  return [group.label, `row ${group.row}`, `${group.correct} of ${group.size} correct`, reward].filter(Boolean).join(" · ");
+  const task = group.task !== group.label && group.task; // a task's held-out set has its name
+  return [group.label, task, `row ${group.row}`, `${group.correct} of ${group.size} correct`, reward].filter(Boolean).join(" · ");
 }
 
 function browse(runs) {
@@ -64,11 +82,16 @@ function browse(runs) {
   function show() {
     const run = choose("run", runs, (each) => each.name);
     const source = choose("source", run.sources, (each) => each.title);
+    const tasks = [...new Set(source.steps.flatMap((each) => each.tasks.map(([name]) => name)))].sort();
+    const task = choose("task", ["", ...tasks], (each) => each || "All", (each) => each);
+    document.getElementById("task").parentNode.hidden = !tasks.length;
     const step = choose("step", source.steps, (each) => number(each.step), undefined, source.steps.length - 1);
-    const group = choose("group", step.groups, groupTitle, (each) => `${each.label} ${each.draw}`);
+    const groups = step.groups.filter((each) => !task || each.task === task);
+    const total = task ? (new Map(step.tasks).get(task) ?? 0) : step.total;
+    const group = choose("group", groups, groupTitle, (each) => `${each.label} ${each.task} ${each.draw}`);
     document.getElementById("coverage").textContent =
       `The page holds ${source.steps.length} of ${number(source.total)} steps, ` +
-      `and ${step.groups.length} of this step's ${number(step.total)} groups.`;
+      `and ${groups.length} of this step's ${number(total)} groups${task && ` of ${task}`}.`;
     document.getElementById("shown").replaceChildren(...(group ? drawGroup(group) : []));
   }
   show();

@@ -12,7 +12,8 @@ from etils import epath
 from jaxrl.errors import UserError
 from jaxrl.telemetry.report.panels import duration, evaluation_sets, panels, time_by_phase
 from jaxrl.telemetry.report.responses import sample_responses, script_json
-from jaxrl.telemetry.report.run import Run, Series, explaining, locate, open_run, read_metrics
+from jaxrl.telemetry.report.run import Run, explaining, locate, open_run, read_metrics
+from jaxrl.telemetry.report.tasks import task_table
 
 PAGE_BYTES = 12 * 2**20  # for the responses of all runs together
 
@@ -76,6 +77,7 @@ def _render(runs: list[Run], sampled: list[dict[str, object]]) -> str:
             "runs": own,
             "summary": _summary(own),
             "panels": panels(own),
+            "tasks": task_table(own),
             **_settings(own),
         }
         for kind, own in by_kind.items()
@@ -102,10 +104,6 @@ def _render(runs: list[Run], sampled: list[dict[str, object]]) -> str:
 def _summary(runs: list[Run]) -> dict[str, list[str]]:
     """Returns the table at the top of the page: a column for each figure, with an entry for each run."""
 
-    def change(series: Series, form: str) -> str:
-        ends = [series.values[0], series.values[-1]] if len(series) > 1 else series.values
-        return " → ".join(format(value, form) for value in ends)
-
     def progress(run: Run) -> str:
         done = "none" if run.last_step is None else f"{run.last_step:,}"
         planned = run.settings.get("steps")
@@ -125,7 +123,7 @@ def _summary(runs: list[Run]) -> dict[str, list[str]]:
         subject: [str(run.settings.get(subject_key, "")) for run in runs],
         steps: [progress(run) for run in runs],
         "Time": [duration(total) if total else "" for total in seconds],
-        **{title: [change(run.series[key], form) for run in runs] for title, (key, form) in figures.items()},
+        **{title: [run.series[key].change(form) for run in runs] for title, (key, form) in figures.items()},
     }
     return {title: column for title, column in columns.items() if any(column)}
 

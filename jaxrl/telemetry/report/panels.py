@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from jaxrl.telemetry.report.charts import Chart, Charts, Curve, rounded
 from jaxrl.telemetry.report.run import Run, Series
+from jaxrl.telemetry.report.tasks import task_charts
 
 MOST_OTHER_METRICS = 100
 MOST_POINTS = 400  # of a line; fewer where more than six runs share the page
@@ -49,6 +50,11 @@ def _language(charts: Charts) -> dict[str, list[Chart | None]]:
             charts.lines("Reward", "reward/mean"),
             charts.lines("Training accuracy", "reward/accuracy", "%"),
             *(charts.lines(f"Accuracy on {name or 'the evaluation set'}", key, "%") for name, key in sets.items()),
+        ],
+        "Tasks": task_charts(charts),
+        "Curriculum": [
+            charts.lines("Problems", {"curriculum/solved": "always solved", "curriculum/failed": "always failed"}, "%"),
+            charts.lines("Draws skipped", "curriculum/skipped"),
         ],
         "Responses": [
             charts.lines("Length", {"response/length": "mean", "response/max_length": "longest"}, "tokens"),
@@ -146,7 +152,7 @@ def _time(charts: Charts) -> list[Chart | None]:
             "Time by phase, in all", totals, lambda part, whole: f"{duration(part)} · {part / (whole or 1):.0%}"
         ),
         *(
-            charts.by_phase("Time by phase, after the first step", run, each, "seconds")
+            charts.by_part("Time by phase, after the first step", run, each, "seconds")
             for run, each in zip(charts.runs, steady, strict=True)
         ),
         charts.lines("Throughput", "time/tokens_per_second", "tokens/s"),
@@ -183,7 +189,7 @@ def _memory(charts: Charts) -> list[Chart | None]:
     for index, run in enumerate(charts.runs):
         # JAX takes most of a GPU at the start, so there only the allocator's figure moves.
         title = _MEMORIES["allocator_peak_mib" if run.series["memory/allocator_peak_mib"] else "peak_mib"]
-        drawn.append(charts.by_phase(f"{title} by phase", run, by_kind[title][index], "MiB", peak=True))
+        drawn.append(charts.by_part(f"{title} by phase", run, by_kind[title][index], "MiB", peak=True))
     return drawn
 
 

@@ -5,7 +5,7 @@ import itertools
 import json
 import random
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from etils import epath
 
 from jaxrl.telemetry.chips import MIB
 from jaxrl.telemetry.report.run import Run, is_number, parse
+from jaxrl.telemetry.report.texts import Text, as_text, clip
+from jaxrl.telemetry.report.turns import count_turns, passages
 
 READ_BYTES = 480 * MIB  # of each run; more only if a source's first and last file need it
 FILE_BYTES = 128 * MIB
@@ -25,18 +27,19 @@ _SHORTEST_TEXT = 125
 _LEAST_FOR_A_STEP = 100_000  # bytes of the page
 
 
-_Text = list[str | int]  # [text], or [its start, the number of characters left out, its end]
 _StepFile = tuple[int, epath.Path]
+_Pile = tuple[str, str]  # a status or an evaluation set, and a task
 
 
 class _Group(TypedDict):
     """One problem's responses, as `groups.js` reads them."""
 
     label: str  # its status, or its evaluation set
+    task: str  # empty outside a mixture
     draw: int
     row: str
-    prompt: _Text
-    answer: _Text
+    prompt: Text
+    answer: Text
     size: int
     correct: int
     reward: float | None
@@ -47,6 +50,7 @@ class _Step(TypedDict):
     step: int
     groups: list[_Group]
     total: int  # groups in the file
+    tasks: list[tuple[str, int]]  # each task's name, and its groups in the file
     fault: str  # what could not be read
 
 
@@ -117,10 +121,10 @@ def _spread(files: list[_StepFile], count: int) -> list[_StepFile]:
 
 def _sample_step(step: int, file: epath.Path, room: int) -> _Step:
     """Draws groups from one file until they fill `room` bytes of the page."""
-    by_label, fault = _read_groups(file)
+    by_pile, fault = _read_groups(file)
     # The same order at every step, so that an evaluation's problems can be followed through the run.
-    piles = [random.Random(0).sample(list(groups.values()), len(groups)) for groups in by_label.values()]
-    # Each status and each evaluation set gets one group, shortened if need be, before any gets a second.
+    piles = [random.Random(0).sample(list(groups.values()), len(groups)) for groups in by_pile.values()]
+    # Each task of each status and evaluation set gets one group, shortened if need be, before any gets a second.
     firsts = [pile[0] for pile in piles]
     limit = LONGEST_TEXT
     while limit > _SHORTEST_TEXT and sum(_cost(_group(lines, limit)) for lines in firsts) > room:
@@ -132,18 +136,23 @@ def _sample_step(step: int, file: epath.Path, room: int) -> _Step:
         if room < 0:
             break
         kept.append(group)
-    kept.sort(key=lambda group: (list(by_label).index(group["label"]), group["draw"]))
-    return {"step": step, "groups": kept, "total": sum(map(len, piles)), "fault": fault}
+    labels = [label for label, _ in by_pile]
+    kept.sort(key=lambda group: (labels.index(group["label"]), group["draw"]))
+    totals: Counter[str] = Counter()
+    for (_, task), groups in by_pile.items():
+        totals[task] += len(groups)
+    tasks = [(task, total) for task, total in totals.items() if task]
+    return {"step": step, "groups": kept, "total": totals.total(), "tasks": tasks, "fault": fault}
 
 
-def _read_groups(file: epath.Path) -> tuple[dict[str, dict[int, list[bytes]]], str]:
-    """Returns the lines of each draw, by status or evaluation set, and a note of what could not be read."""
+def _read_groups(file: epath.Path) -> tuple[dict[_Pile, dict[int, list[bytes]]], str]:
+    """Returns the lines of each draw, by pile, and a note of what could not be read."""
     try:
         with file.open("rb") as stream:
             content = stream.read(FILE_BYTES)
     except FileNotFoundError:
         return {}, "the file was removed while the report was made."
-    groups: dict[str, dict[int, list[bytes]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[_Pile, dict[int, list[bytes]]] = defaultdict(lambda: defaultdict(list))
     assert isinstance(content, bytes)
     last = None
     damaged = 0
@@ -151,34 +160,36 @@ def _read_groups(file: epath.Path) -> tuple[dict[str, dict[int, list[bytes]]], s
         record = parse(line)
         draw = record.get("draw")
         if isinstance(draw, int):
-            label = _label(record)
-            groups[label][draw].append(line)
-            last = label, draw
+            pile = _pile(record)
+            groups[pile][draw].append(line)
+            last = pile, draw
         elif line.strip():
             damaged += 1
     if len(content) < FILE_BYTES:
         return groups, f"{damaged:,} damaged line(s) were skipped." if damaged else ""
     if last:  # the rest of this group may lie past the end
-        label, draw = last
-        del groups[label][draw]
-    whole = {label: draws for label, draws in groups.items() if draws}
+        pile, draw = last
+        del groups[pile][draw]
+    whole = {pile: draws for pile, draws in groups.items() if draws}
     return whole, f"only the first {FILE_BYTES / MIB:g} MiB of the file were read."
 
 
-def _label(record: Mapping[str, object]) -> str:
-    return str(record.get("status") or record.get("set") or "")
+def _pile(record: Mapping[str, object]) -> _Pile:
+    return str(record.get("status") or record.get("set") or ""), as_text(record.get("task"))
 
 
 def _group(lines: list[bytes], limit: int) -> _Group:
     records = [parse(line) for line in lines]
     first = records[0]
     rewards = [record["reward"] for record in records if is_number(record.get("reward"))]
+    label, task = _pile(first)
     return {
-        "label": _label(first),
+        "label": label,
+        "task": task,
         "draw": first["draw"],
-        "row": _text(first.get("row")),
-        "prompt": _clip(first.get("prompt"), limit),
-        "answer": _clip(first.get("answer"), limit),
+        "row": as_text(first.get("row")),
+        "prompt": clip(first.get("prompt"), limit),
+        "answer": clip(first.get("answer"), limit),
         "size": len(records),
         "correct": sum(bool(record.get("correct")) for record in records),
         "reward": sum(rewards) / len(rewards) if rewards else None,
@@ -192,23 +203,29 @@ def _response(record: dict[str, Any], limit: int) -> dict[str, object]:
     return {
         **{key: record[key] for key in ("sample", "reward", "correct", "length") if is_number(record.get(key))},
         **{key: record[key] for key in ("finish_reason", "versions") if key in record},
-        **{key: _clip(record[key], limit) for key in ("response", "error") if key in record},
+        **{key: clip(record[key], limit) for key in ("response", "error") if key in record},
         "parts": {name: value for name, value in parts.items() if is_number(value)},
-        "sequences": [_clip(text, limit // len(sequences)) for text in sequences],
+        "sequences": [clip(text, limit // len(sequences)) for text in sequences],
+        **_turns(record, limit),
     }
 
 
-def _clip(value: object, limit: int) -> _Text:
-    """Shortens a long text by its middle, since the answer is usually at the end."""
-    text = _text(value)
-    half = limit // 2
-    return [text] if len(text) <= limit else [text[:half], len(text) - 2 * half, text[len(text) - half :]]
+def _turns(record: dict[str, Any], limit: int) -> dict[str, object]:
+    """Returns the episode's passages. Rewards that cannot be matched to its turns are listed by themselves."""
+    messages = [each for each in _list(record.get("messages")) if isinstance(each, dict)]
+    rewards = _list(record.get("turn_rewards"))
+    if not all(map(is_number, rewards)):
+        rewards = []
+    matched = len(rewards) == count_turns(messages)
+    shown = {
+        "passages": passages(messages, rewards if matched else [], limit),
+        "turn_rewards": [] if matched else rewards,
+    }
+    return {key: value for key, value in shown.items() if value}
 
 
-def _text(value: object) -> str:
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
 
 
 def _cost(group: _Group) -> int:

@@ -34,6 +34,11 @@ class Series:
         self.steps.append(step)
         self.values.append(value)
 
+    def change(self, form: str) -> str:
+        """The first value and the latest, each in the format `form`."""
+        ends = [self.values[0], self.values[-1]] if len(self) > 1 else self.values
+        return " → ".join(format(value, form) for value in ends)
+
 
 @dataclass
 class Run:
