@@ -23,8 +23,8 @@ from jaxrl.planning import shapes
 from jaxrl.rewards.scoring import Scorer
 from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.collection import Rounds
-from jaxrl.rollout.draws import Draws
-from jaxrl.rollout.groups import GroupRunner
+from jaxrl.rollout.groups import GroupRunner, TaskRunners
+from jaxrl.rollout.mixture import Mixture
 from jaxrl.runs.run_folder import RunFolder
 from jaxrl.samplers.types import Sampler, Sampling, Sequence
 from jaxrl.telemetry import summaries
@@ -116,7 +116,9 @@ class Bench:
 
         async def run() -> dict[str, Any]:
             with timed("text_and_rewards"):
-                groups = await Rounds(runner, problems, Draws(), config).collect(1)
+                groups = await Rounds(
+                    TaskRunners(sampler, {"": runner}), Mixture({"": problems}, config), config
+                ).collect(1)
             with timed("packing"):
                 batches, _ = make_batches(groups.kept, 1, config, spec)
             with timed("metrics"):

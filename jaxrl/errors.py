@@ -1,5 +1,8 @@
 """The errors that commands print without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(Exception):
     """Something the user can put right. The message names the cause and, where there is one, the setting."""
@@ -15,3 +18,14 @@ class Stopped(Exception):
 
 class StoppedWhenFinished(Stopped):
     """A stop signal came too late to cut the run short. It is raised so that a script does not start its next run."""
+
+
+@contextmanager
+def naming(entry: str) -> Iterator[None]:
+    """Starts the message of any UserError with `entry`, the key of the task or the set that it is about."""
+    try:
+        yield
+    except UserError as error:
+        if not entry or str(error).startswith(entry):
+            raise
+        raise UserError(f"{entry}: {error}") from None

@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 from jaxrl.config.appo import AppoConfig, LatencyConfig, condition
 from jaxrl.config.language import AlgorithmConfig, Config, HostsConfig, KLConfig, RolloutConfig, SGLangConfig
+from jaxrl.config.tasks import entry_of, task_configs, task_weights
 from jaxrl.config.values import is_user_function
 from jaxrl.errors import UserError
 
@@ -33,10 +34,14 @@ def is_server_url(url: str) -> bool:
 
 
 def _check_language(config: Config) -> None:
-    if not config.data.train:
-        raise UserError("data.train is empty: name a file, a hub data set or `arithmetic`.")
-    if config.data.replacement and not config.data.shuffle:
-        raise UserError("data.replacement draws at random: it needs data.shuffle.")
+    for name, task in task_configs(config).items():
+        section = entry_of(config, name) or "data"
+        if not task.data.train:
+            raise UserError(f"{section}.train is empty: name a file, a hub data set or `arithmetic`.")
+        if task.data.replacement and not task.data.shuffle:
+            raise UserError(f"{section}.replacement draws at random: it needs {section}.shuffle.")
+    if not any(task_weights(config).values()):
+        raise UserError("Every weight in `tasks` is 0, so there is nothing to train on.")
     _check_hosts(config.hosts)
     if config.eval.reward_args and config.eval.reward == "":
         raise UserError("eval.reward_args needs eval.reward.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from jaxrl.config.fields import setting
 from jaxrl.config.values import DataSource, FunctionSpec, is_rows_in_memory
@@ -19,7 +19,9 @@ class ModelConfig:
 
 @dataclass(slots=True)
 class DataConfig:
-    train: DataSource = setting("arithmetic", "A file, a hub data set, or the built-in task `arithmetic`.")
+    train: DataSource = setting(
+        "arithmetic", "A file, a hub data set, a [generator](tasks.md#generators), or the built-in `arithmetic`."
+    )
     eval: DataSource = setting("arithmetic", "The same, for evaluation. Empty turns evaluation off.")
     prompt_key: str = setting("", "Column with the prompt, where the usual names do not settle it.")
     answer_key: str = setting("", "Column with the label; dots reach into nested columns.")
@@ -32,6 +34,16 @@ class DataConfig:
     max_prompt_tokens: int = setting(1024, "Longer prompts are dropped and counted.", low=1)
     shuffle: bool = setting(True, "Draw problems in a new random order each epoch.")
     replacement: bool = setting(False, "Draw each problem at random from all of them, with no epochs.")
+
+
+@dataclass(slots=True)
+class CurriculumConfig:
+    enabled: bool = setting(
+        False, "Draw less often the problems that are [always solved or failed](tasks.md#curriculum)."
+    )
+    draw_solved: float = setting(0.1, "The chance that a solved problem is drawn in its turn.", low=0.001, high=1)
+    draw_failed: float = setting(0.25, "The same for a failed one, which the policy may yet learn.", low=0.001, high=1)
+    margin: float = setting(0.02, "A pass rate this near to 1 or to 0 counts as solved or failed.", low=0, high=0.49)
 
 
 @dataclass(slots=True)
@@ -252,13 +264,19 @@ class EvalSet:
     answer_key: str = setting("", "As in `data`, for this set alone.")
     samples_per_prompt: int | None = setting(None, "Unset follows `eval`.", low=1)
     max_problems: int | None = setting(None, "Unset follows `eval`.", low=0)
+    max_new_tokens: int | None = setting(None, "Unset follows `eval`.", low=1)
+    reward: FunctionSpec = setting("", "Empty follows `eval`.")
+    reward_args: dict[str, object] = setting({}, "Keyword arguments for the reward.")
+    episode: FunctionSpec = setting("", "Empty follows `rollout`.")
+    episode_args: dict[str, object] = setting({}, "Keyword arguments for the episode.")
+    max_sequences: int | None = setting(None, "Unset follows `rollout`.", low=1)
 
     @staticmethod
     def of(entry: object) -> "EvalSet":
         """Reads an entry, which is a source or a dict of these fields. Anything else raises TypeError."""
         if isinstance(entry, Mapping):
             return EvalSet(**entry)
-        if isinstance(entry, str) or is_rows_in_memory(entry):
+        if isinstance(entry, str) or callable(entry) or is_rows_in_memory(entry):
             return EvalSet(entry)
         raise TypeError(f"{type(entry).__name__} is neither a data source nor a dict")
 
@@ -304,8 +322,10 @@ class Config:
     run_dir: str = setting("runs/default", "Folder of the run, local or `gs://`. Running again resumes it.")
     steps: int = setting(100, "Steps to train. A step samples one batch and trains on it.", low=1)
     seed: int = setting(0, "Seeds the order of problems, sampling and LoRA's adapters.", low=0)
+    tasks: dict[str, Any] = setting({}, "A [mixture](tasks.md) of named tasks, each with its own data and reward.")
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
+    curriculum: CurriculumConfig = field(default_factory=CurriculumConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     sglang: SGLangConfig = field(default_factory=SGLangConfig)

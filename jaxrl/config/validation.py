@@ -1,6 +1,7 @@
 """Refuses settings of the wrong type or range, and warns of those that have no effect."""
 
 import dataclasses
+import difflib
 import math
 import re
 import reprlib
@@ -11,7 +12,8 @@ from typing import Literal
 from jaxrl.config.appo import AppoConfig
 from jaxrl.config.conflicts import check_conflicts
 from jaxrl.config.fields import settings
-from jaxrl.config.language import Config, EvalSet
+from jaxrl.config.language import Config, DataConfig, EvalSet
+from jaxrl.config.tasks import DATA_KEYS, TaskSettings, held_out_configs
 from jaxrl.config.values import DataSource, FunctionSpec, is_rows_in_memory
 from jaxrl.errors import UserError
 
@@ -25,6 +27,8 @@ def check_settings(config: Config | AppoConfig) -> None:
     if isinstance(config, Config):
         for name, entry in config.eval.sets.items():
             _check_eval_set(name, entry)
+        for name, entry in config.tasks.items():
+            _check_task(name, entry, config)
     check_conflicts(config)
 
 
@@ -35,7 +39,9 @@ def settings_warnings(config: Config) -> Iterator[str]:
         yield from warn_of_no_effect(config, "distill.teacher", "distill.")
     if not config.kl.coef:
         yield from warn_of_no_effect(config, "kl.coef", "kl.")
-    if not config.data.eval:
+    if not config.curriculum.enabled:
+        yield from warn_of_no_effect(config, "curriculum.enabled", "curriculum.")
+    if not held_out_configs(config):
         yield from warn_of_no_effect(config, "data.eval", "eval.sets")
     if algorithm.advantage != "gae":
         yield from warn_of_no_effect(config, "algorithm.advantage=gae", "algorithm.gamma", "algorithm.gae_lambda")
@@ -51,9 +57,29 @@ def warn_of_no_effect(config: Config, requirement: str, *prefixes: str) -> Itera
         yield f"Without {requirement}, there is no effect from {', '.join(changed)}."
 
 
-def _check_eval_set(name: str, entry: object) -> None:
+def _check_name(key: str, name: object) -> None:
     if not isinstance(name, str) or not re.fullmatch(r"[\w.-]+", name):
-        raise UserError(f"eval.sets: the name {name!r} may have only letters, digits, `_`, `.` and `-`.")
+        raise UserError(f"{key}: the name {name!r} may have only letters, digits, `_`, `.` and `-`.")
+
+
+def _check_task(name: str, entry: object, config: Config) -> None:
+    _check_name("tasks", name)
+    if name in config.eval.sets:
+        raise UserError(f"tasks.{name} and eval.sets.{name} would log under the same name. Rename one.")
+    keys = [*(key for key, _, _ in settings(TaskSettings())), *DATA_KEYS]
+    if not isinstance(entry, Mapping):
+        raise UserError(f'tasks.{name} must be an object such as {{"train": FILE}}, with some of: {", ".join(keys)}.')
+    for key in entry:
+        if key not in keys:
+            close = difflib.get_close_matches(str(key), keys, n=1)
+            advice = f"Did you mean `{close[0]}`?" if close else f"A task may have: {', '.join(keys)}."
+            raise UserError(f"tasks.{name} has the unknown key `{key}`. {advice}")
+    _check_values(TaskSettings.of(entry), f"tasks.{name}.")
+    _check_values(DataConfig(**{key: entry[key] for key in DATA_KEYS if key in entry}), f"tasks.{name}.")
+
+
+def _check_eval_set(name: str, entry: object) -> None:
+    _check_name("eval.sets", name)
     try:
         eval_set = EvalSet.of(entry)
     except TypeError:
@@ -64,7 +90,7 @@ def _check_eval_set(name: str, entry: object) -> None:
         raise UserError(f"eval.sets.{name} needs a `source`.")
 
 
-def _check_values(section: Config | AppoConfig | EvalSet, prefix: str = "") -> None:
+def _check_values(section: Config | AppoConfig | EvalSet | TaskSettings | DataConfig, prefix: str = "") -> None:
     for key, field, value in settings(section, prefix):
         if field.type == DataSource:
             _check_source(key, value)
@@ -77,11 +103,11 @@ def _check_values(section: Config | AppoConfig | EvalSet, prefix: str = "") -> N
 
 
 def _check_source(key: str, value: object) -> None:
-    if isinstance(value, str) or is_rows_in_memory(value):
+    if isinstance(value, str) or callable(value) or is_rows_in_memory(value):
         return
     found = reprlib.repr(value) if isinstance(value, list | tuple) else type(value).__name__
     advice = ' Choose a split, as in data["train"].' if found == "DatasetDict" else ""
-    raise UserError(f"{key} must be a name, a list of dicts or a datasets.Dataset; got {found}.{advice}")
+    raise UserError(f"{key} must be a name, a list of dicts, a datasets.Dataset or a function; got {found}.{advice}")
 
 
 def _check_function(key: str, value: object) -> None:

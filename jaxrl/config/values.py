@@ -10,6 +10,7 @@ from typing import Protocol, TypeGuard, runtime_checkable
 
 _MAX_ITEMS = 100  # in a list or dict that is described item by item
 _MAX_OBJECT_CHARS = 200
+_SOURCE_KEYS = ("source", "train", "eval")  # in an entry of `tasks` or `eval.sets`
 _MEMORY_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -29,8 +30,12 @@ class Table(Protocol):
 # The name of a built-in function, `file.py:function`, or a callable.
 FunctionSpec = str | Callable[..., object]
 RowsInMemory = Sequence[Mapping[str, object]] | Table
-# The name of a file, a data set or the built-in task, or the rows themselves.
-DataSource = str | RowsInMemory
+# The name of a file, a data set or the built-in task; the rows themselves; or a function that makes them.
+DataSource = FunctionSpec | RowsInMemory
+
+
+def is_generator(source: DataSource) -> TypeGuard[FunctionSpec]:
+    return bool(re.search(r"\.py:\w+$", source)) if isinstance(source, str) else callable(source)
 
 
 def is_rows_in_memory(value: object) -> TypeGuard[RowsInMemory]:
@@ -66,14 +71,16 @@ def describe_setting(key: str, value: object) -> object:
     """
     if key in ("data.train", "data.eval"):
         return _describe_source(value)
-    if key == "eval.sets" and isinstance(value, Mapping):
-        return {name: _describe_eval_set(entry) for name, entry in value.items()}
+    if key in ("eval.sets", "tasks") and isinstance(value, Mapping):
+        return {name: _describe_entry(entry) for name, entry in value.items()}
     return _describe(value)
 
 
-def _describe_eval_set(entry: object) -> object:
+def _describe_entry(entry: object) -> object:
     if isinstance(entry, Mapping):
-        return {key: _describe_source(value) for key, value in entry.items()}
+        return {
+            key: _describe_source(value) if key in _SOURCE_KEYS else _describe(value) for key, value in entry.items()
+        }
     return _describe_source(entry)
 
 

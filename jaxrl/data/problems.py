@@ -38,12 +38,14 @@ def load_problems(
     config: DataConfig,
     tokenizer: "PreTrainedTokenizerBase",
     *,
-    needs_answer: bool = True,
+    needs_answer: bool | None = True,
     setting: str | None = None,
+    report: bool = True,
 ) -> Problems:
     """Reads, renders and tokenises a source's rows, and logs what was kept and dropped.
 
-    `split` is the default for data sets and the built-in task. `needs_answer=False` keeps rows with no label.
+    `split` is the default for data sets and the built-in task. `needs_answer=False` keeps rows with no label, and
+    None does so if there is no column for one. `report=False` logs nothing, and allows that no problem is left.
     Messages call rows in memory by `setting`, the key that holds them: by default `data.train` or `data.eval`.
     """
     setting = setting or ("data.train" if split == "train" else "data.eval")
@@ -52,11 +54,14 @@ def load_problems(
     keys = DataConfig() if source == "arithmetic" else config
     prompt_names = [keys.prompt_key] if keys.prompt_key else PROMPT_COLUMNS
     answer_names = [keys.answer_key] if keys.answer_key else ANSWER_COLUMNS
-    loader = _Loader(name, PromptRenderer(config, tokenizer), config.max_prompt_tokens, needs_answer)
+    renderer = PromptRenderer(config, tokenizer)
 
     rows = read_rows(source, split, [*prompt_names, *answer_names], setting)
     place, first_row = next(rows)
     prompt_column = require_column(first_row, prompt_names, place, "Name the prompt's with data.prompt_key.")
+    if needs_answer is None:
+        needs_answer = find_column(first_row, answer_names) is not None
+    loader = _Loader(name, renderer, config.max_prompt_tokens, needs_answer)
     if needs_answer or keys.answer_key:
         require_column(first_row, answer_names, place, "Name the label's with data.answer_key.")
     columns = _Columns(prompt_column, find_column(first_row, answer_names), answer_names)
@@ -68,7 +73,8 @@ def load_problems(
             f"Cannot keep the problems of {name} in {tempfile.gettempdir()}: {error}. Set TMPDIR to another folder."
         ) from None
     problems.dropped = loader.too_long_count
-    loader.report(problems, columns)
+    if report:
+        loader.report(problems, columns)
     return problems
 
 

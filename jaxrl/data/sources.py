@@ -35,6 +35,7 @@ def read_rows(source: DataSource, split: str, known_columns: Collection[str], se
     if isinstance(source, str):
         rows = _named_rows(source, split, set(map(canonical_name, known_columns)))
     else:
+        assert not callable(source), "`jaxrl.data.generated` reads those"
         rows = rows_in_memory(source, name)
     found_a_row = False
     with _naming_errors(name):

@@ -82,7 +82,8 @@ def _gae(
 ) -> TokenAdvantages:
     """Unpacks the tokens to [trajectories, time], runs GAE, and packs the results again.
 
-    Time runs over a trajectory's loss tokens, through all its sequences and past its tools' output.
+    Time runs over a trajectory's loss tokens, through all its sequences and past its tools' output. Its last
+    token is paid whatever part of its reward no turn has been.
     """
     micro = batch.micro
     assert micro.old_values is not None
@@ -90,7 +91,8 @@ def _gae(
     unpacked = (micro.trajectory, micro.offset)
     zeros = jnp.zeros((trajectories, settings.token_budget))
     last_tokens = (jnp.arange(trajectories), jnp.maximum(batch.lengths - 1, 0))
-    rewards = zeros.at[unpacked].add(-kl_penalty).at[last_tokens].add(batch.rewards)
+    paid_early = zeros if micro.turn_rewards is None else zeros.at[unpacked].add(jnp.where(mask, micro.turn_rewards, 0))
+    rewards = paid_early.at[unpacked].add(-kl_penalty).at[last_tokens].add(batch.rewards - paid_early.sum(1))
     values = zeros.at[unpacked].add(jnp.where(mask, micro.old_values, 0))
     advantages, returns = losses.gae(rewards, values, gamma=settings.algorithm.gamma, lam=settings.algorithm.gae_lambda)
     return advantages[unpacked], returns[unpacked]

@@ -9,11 +9,13 @@ from jaxtyping import Float, Int
 
 from jaxrl import losses
 from jaxrl.config import Config
+from jaxrl.config.tasks import task_configs
 from jaxrl.learner.advantages import per_trajectory
 from jaxrl.learner.optimizer import learning_rate
 from jaxrl.learner.packing import Batch, PackingSpec, pack, prompt_groups
 from jaxrl.learner.regrouping import regroup
 from jaxrl.rollout.limits import limits
+from jaxrl.rollout.turn_rewards import with_turn_rewards
 from jaxrl.rollout.types import Group, Trajectory
 
 PackBatch = Callable[[], Batch[np.ndarray]]
@@ -35,6 +37,11 @@ def plan_batches(
     by_group = [[attempt.trajectory for attempt in group.attempts] for group in groups]
     if config.importance.mask_old_tokens:
         by_group = [[_mask_old_tokens(trajectory) for trajectory in group] for group in by_group]
+    if spec.turn_rewards:
+        by_group = [
+            [with_turn_rewards(own, attempt) for own, attempt in zip(trajectories, group.attempts, strict=True)]
+            for trajectories, group in zip(by_group, groups, strict=True)
+        ]
 
     def packing_arguments(
         members: Int[np.ndarray, " groups"],
@@ -76,10 +83,11 @@ def _shaped_rewards(
     rewards = np.zeros(shape, np.float32)
     lengths = np.zeros(shape, np.float32)
     budgets = np.zeros(shape, np.float32)
+    tasks = task_configs(config)
     for i, group in enumerate(groups):
         rewards[i] = [score.reward for score in group.scores]
         lengths[i] = [attempt.trajectory.length for attempt in group.attempts]
-        budgets[i] = limits(config, len(group.problem.tokens)).budget
+        budgets[i] = limits(tasks[group.problem.task], len(group.problem.tokens)).budget
     excess = losses.overlong_penalty(lengths, max_length=budgets, buffer=config.algorithm.overlong_buffer)
     penalties = config.algorithm.overlong_penalty * np.asarray(excess)
     rewards -= penalties

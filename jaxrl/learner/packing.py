@@ -32,6 +32,7 @@ class MicroBatch(NamedTuple, Generic[ArrayT]):
     offset: Int[ArrayT, "*stack tokens"]  # among its trajectory's loss tokens
     sampler_logprobs: Float[ArrayT, "*stack tokens"]
     temperatures: Float[ArrayT, "*stack tokens"]  # that each target was sampled at; 0 stands for the run's
+    turn_rewards: Float[ArrayT, "*stack tokens"] | None = None  # paid at each token; only with a critic
     # The learner fills in the rest, where the algorithm needs them.
     old_logprobs: Float[ArrayT, "*stack tokens"] | None = None
     reference_logprobs: Float[ArrayT, "*stack tokens"] | None = None
@@ -74,6 +75,7 @@ class PackingSpec:
     replay: tuple[int, int, int] | None = None  # layers, top_k and experts, when routes are replayed
     sequences: int = 1  # most in a trajectory
     regroup: bool = False  # groups may trade mini-batches, to fill their last micro-batches
+    turn_rewards: bool = False  # whether they are packed
 
     @property
     def capacity(self) -> int:
@@ -186,6 +188,7 @@ class _RowWriter:
             offset=np.zeros(shape, np.int32),
             sampler_logprobs=np.zeros(shape, np.float32),
             temperatures=np.zeros(shape, np.float32),
+            turn_rewards=np.zeros(shape, np.float32) if spec.turn_rewards else None,
         )
 
     def write_row(self, row: int, groups: Row) -> None:
@@ -240,3 +243,5 @@ class _RowWriter:
         arrays.sampler_logprobs[span] = sequence.logprobs
         if sequence.temperatures is not None:
             arrays.temperatures[span] = sequence.temperatures
+        if arrays.turn_rewards is not None and sequence.rewards is not None:
+            arrays.turn_rewards[span] = sequence.rewards

@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Literal, cast
 
 from jaxrl.config import Config
-from jaxrl.config.values import DataSource
+from jaxrl.config.tasks import most_prompt_tokens
+from jaxrl.config.values import DataSource, is_generator
 from jaxrl.data.problems import load_problems
 from jaxrl.data.sources import is_hub_name
 from jaxrl.errors import UserError
@@ -71,7 +72,11 @@ def _longest_prompt(config: Config, hardware: Hardware) -> int:
         for source in sources.values()
         if isinstance(source, str)
     )
-    if hardware.platform == "cpu" and not is_remote and not config.eval.sets:
+    if (
+        hardware.platform == "cpu"
+        and not is_remote
+        and not (config.eval.sets or config.tasks or any(map(is_generator, sources.values())))
+    ):
         from transformers import AutoTokenizer
 
         with suppress(UserError, OSError, ValueError):
@@ -82,7 +87,7 @@ def _longest_prompt(config: Config, hardware: Hardware) -> int:
                     load_problems(source, split, data, tokenizer, needs_answer=False).longest_prompt
                     for split, source in sources.items()
                 )
-    return data.max_prompt_tokens
+    return most_prompt_tokens(config)
 
 
 def _best_by_compiler(search: Search, ranked: list[Candidate]) -> tuple[Candidate, list[Candidate]]:
@@ -138,7 +143,7 @@ def _what_would_fit(search: Search) -> Iterator[Suggestion]:
     shorter = [
         changed(changed(config, "rollout", max_new_tokens=length), "eval", max_new_tokens=None)
         for length in (new_tokens // 2, new_tokens // 4, new_tokens // 8)
-        if length > config.algorithm.overlong_buffer and episode_kind(config).can_be_shortened
+        if length > config.algorithm.overlong_buffer and not config.tasks and episode_kind(config).can_be_shortened
     ]
     kinds = [
         [(config, larger) for larger in hardware.larger()],

@@ -18,7 +18,7 @@ from jaxrl.models.parts.weight import Lora
 from jaxrl.models.transformer import Transformer
 from jaxrl.parallel.mesh import build_mesh
 from jaxrl.parallel.sharding import Layout, round_up
-from jaxrl.rollout.episodes import episode_kind
+from jaxrl.rollout.episodes import episode_kinds
 from jaxrl.rollout.limits import limits
 from jaxrl.rollout.types import Limits
 
@@ -72,6 +72,7 @@ def packing_spec(config: Config, model: Transformer, longest_prompt: int) -> Pac
         replay=replayed_routes(config, arch),
         sequences=bounds.sequences,
         regroup=config.algorithm.regroup,
+        turn_rewards=config.critic.enabled,
     )
 
 
@@ -82,9 +83,9 @@ def replayed_routes(config: Config, arch: Architecture) -> tuple[int, int, int] 
 
 def sampling_limits(config: Config, arch: Architecture, longest_prompt: int) -> Limits:
     """The longest sequences of training and evaluation. Refuses prompts that leave an episode no room."""
-    episode = episode_kind(config)
-    episode.check_prompts(longest_prompt)
-    found = episode.limits(longest_prompt, evaluating=True)
+    for episode in episode_kinds(config, evaluating=True):
+        episode.check_prompts(longest_prompt)
+    found = limits(config, longest_prompt, evaluating=True)
     if found.sequence > arch.max_positions:
         raise UserError(
             f"The longest prompt and max_new_tokens ({found.sequence} tokens together) exceed the model's "

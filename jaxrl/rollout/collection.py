@@ -1,17 +1,17 @@
 """A step's worth of groups, and the simplest way to gather one: in rounds, with nothing left running."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
 
 from jaxrl.config import Config
-from jaxrl.data.types import Problem
 from jaxrl.errors import UserError
 from jaxrl.losses import is_informative
-from jaxrl.rollout.draws import Draws, problem_of
-from jaxrl.rollout.groups import GroupRunner
+from jaxrl.rollout.draws import Draws
+from jaxrl.rollout.groups import TaskRunners
+from jaxrl.rollout.mixture import Mixture, SavedMixture
 from jaxrl.rollout.types import Group
 
 
@@ -20,6 +20,7 @@ class Collection:
     """The groups that one step sampled, by what becomes of them."""
 
     draws: Draws = field(default_factory=Draws)  # after this step
+    mixture: SavedMixture | None = None  # after this step
     kept: list[Group] = field(default_factory=list)  # to be trained on
     filtered: list[Group] = field(default_factory=list)  # dropped by the user's own loop
     uniform: list[Group] = field(default_factory=list)  # dropped by dynamic sampling
@@ -104,10 +105,10 @@ class Collector(Protocol):
 class Rounds(Collector):
     """Samples until the batch is full or the refills run out. Selection follows draw order, never timing."""
 
-    def __init__(self, runner: GroupRunner, problems: Sequence[Problem], draws: Draws, config: Config) -> None:
+    def __init__(self, runner: TaskRunners, mixture: Mixture, config: Config) -> None:
         self._runner = runner
-        self._problems = problems
-        self._draws = draws
+        self._mixture = mixture
+        self._draws = mixture.start
         self._config = config
 
     async def collect(self, step: int) -> Collection:
@@ -117,7 +118,7 @@ class Rounds(Collector):
         round_size = wanted
         while True:
             taken, collection.draws = collection.draws.take(round_size)
-            problems = [(draw, self._problem(draw)) for draw in taken]
+            problems = [(draw, self._mixture.problem(draw)) for draw in taken]
             for group in await self._runner.run(problems, (self._config.seed, step)):
                 if collection.drop_if_unusable(group, dynamic_sampling=algorithm.dynamic_sampling):
                     continue
@@ -131,8 +132,6 @@ class Rounds(Collector):
             collection.refills += 1
             round_size = 2 * shortfall if algorithm.dynamic_sampling else shortfall
         collection.draws = collection.draws.give_back([group.draw for group in collection.surplus])
+        collection.mixture = self._mixture.end_step(collection.scored, collection.draws)
         self._draws = collection.draws
         return collection
-
-    def _problem(self, draw: int) -> Problem:
-        return self._problems[problem_of(draw, len(self._problems), self._config.seed, self._config.data)]

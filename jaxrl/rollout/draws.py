@@ -1,4 +1,4 @@
-"""The order in which problems are drawn. Draw n always names the same problem."""
+"""Draws, which number a run's groups, and the order in which a task's problems take their turns."""
 
 import functools
 from dataclasses import dataclass
@@ -26,14 +26,14 @@ class Draws:
         return Draws(self.cursor, tuple(sorted((*self.unused, *draws))))
 
 
-def problem_of(draw: int, problems: int, seed: int, config: DataConfig) -> int:
-    """Returns the position, among so many `problems`, of the one that `draw` names."""
+def problem_of(turn: int, problems: int, seed: int, config: DataConfig) -> int:
+    """Returns the position, among so many `problems`, of the one whose `turn` it is."""
     if config.replacement:
-        return int(np.random.default_rng([seed, draw]).integers(problems))
-    epoch, place = divmod(draw, problems)
+        return int(np.random.default_rng([seed, turn]).integers(problems))
+    epoch, place = divmod(turn, problems)
     return int(_epoch_order(seed, epoch, problems)[place]) if config.shuffle else place
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=64)  # for many tasks
 def _epoch_order(seed: int, epoch: int, problems: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(problems)
+    return np.random.default_rng([seed, epoch]).permutation(problems).astype(np.int32)

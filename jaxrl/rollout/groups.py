@@ -1,26 +1,42 @@
 """Runs and scores groups of episodes."""
 
 import asyncio
+import copy
+import functools
+import logging
 import sys
-from collections.abc import Awaitable, Iterable
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 from jaxrl.data.text import text_of
 from jaxrl.data.types import Problem
 from jaxrl.rewards.scoring import RewardFailed, Scorer
-from jaxrl.rewards.types import Response
+from jaxrl.rewards.types import Response, Score
 from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.episodes.single_turn import single_turn
+from jaxrl.rollout.transcript import episode_messages
+from jaxrl.rollout.turn_rewards import count_turns
 from jaxrl.rollout.turns import Turns
 from jaxrl.rollout.types import Attempt, Episode, Group, Trajectory
 from jaxrl.samplers.types import EpisodeFailed, Sampler, Sampling
 
 T = TypeVar("T")
 
+_say_once = functools.cache(logging.getLogger("jaxrl").info)
+
 
 class EpisodeTimedOut(EpisodeFailed):
     """An episode ran past `rollout.episode_timeout`."""
+
+
+class _Played(NamedTuple):
+    """An episode that has ended, and has not been scored."""
+
+    problem: Problem  # its own copy
+    trajectory: Trajectory
+    draw: int
+    sample: int
 
 
 @dataclass(frozen=True)
@@ -42,35 +58,40 @@ class GroupRunner:
 
         Each response is scored as it finishes, while the others are still being sampled.
         """
-        draws = list(draws)
         scoring = asyncio.Semaphore(self.concurrency)
         running = asyncio.Semaphore(self.most_timed if self.timeout else sys.maxsize)
-        results = await _gather_or_cancel(
-            self._attempt(problem, (*key, draw, sample), running, scoring)
-            for draw, problem in draws
-            for sample in range(self.samples)
-        )
-        groups = []
-        for i, (draw, problem) in enumerate(draws):
-            outcomes = results[i * self.samples : (i + 1) * self.samples]
-            attempts = tuple(result for result in outcomes if isinstance(result, Attempt))
-            failures = tuple(str(result) for result in outcomes if isinstance(result, EpisodeFailed))
-            timeouts = sum(isinstance(result, EpisodeTimedOut) for result in outcomes)
-            groups.append(Group(draw, problem, attempts, failures, timeouts))
-        return groups
+        return await _gather_or_cancel(self._group(draw, problem, key, running, scoring) for draw, problem in draws)
 
-    async def _attempt(
-        self, problem: Problem, key: tuple[int, ...], running: asyncio.Semaphore, scoring: asyncio.Semaphore
-    ) -> Attempt | EpisodeFailed:
+    async def _group(
+        self, draw: int, problem: Problem, key: tuple[int, ...], running: asyncio.Semaphore, scoring: asyncio.Semaphore
+    ) -> Group:
+        async def attempt(sample: int) -> Attempt | _Played | EpisodeFailed:
+            played = await self._play(problem, (*key, draw, sample), running)
+            if isinstance(played, EpisodeFailed) or self.scorer.needs_group:
+                return played
+            (scored,) = await self._score([played], scoring)
+            return scored
+
+        outcomes = await _gather_or_cancel(map(attempt, range(self.samples)))
+        attempts = [outcome for outcome in outcomes if isinstance(outcome, Attempt)]
+        failures = [outcome for outcome in outcomes if isinstance(outcome, EpisodeFailed)]
+        if waiting := [outcome for outcome in outcomes if isinstance(outcome, _Played)]:
+            attempts = await self._score(waiting, scoring)
+        timeouts = sum(isinstance(failure, EpisodeTimedOut) for failure in failures)
+        return Group(draw, problem, tuple(attempts), tuple(map(str, failures)), timeouts)
+
+    async def _play(
+        self, problem: Problem, key: tuple[int, ...], running: asyncio.Semaphore
+    ) -> _Played | EpisodeFailed:
         try:
             async with running:
+                if self.episode is not single_turn:  # An episode may write to its row, for its own reward to read.
+                    problem = replace(problem, row=copy.deepcopy(problem.row), messages=copy.deepcopy(problem.messages))
                 with Turns(self.sampler, self.sampling, key, self.chat) as turns:
                     trajectory = await self._within_timeout(self.episode(turns, problem))
         except EpisodeFailed as error:
             return error.with_traceback(None)  # A traceback would keep the episode's sequences alive.
-        # A list of ids takes ten times the memory of an array, so the reward's input is built only when needed.
-        async with scoring:
-            return await self._score(problem, trajectory)
+        return _Played(problem, trajectory, draw=key[-2], sample=key[-1])
 
     async def _within_timeout(self, episode: Awaitable[Trajectory]) -> Trajectory:
         if not self.timeout:
@@ -85,16 +106,79 @@ class GroupRunner:
             raise EpisodeTimedOut(f"the episode did not end in {self.timeout:g} s (rollout.episode_timeout)")
         return task.result()
 
-    async def _score(self, problem: Problem, trajectory: Trajectory) -> Attempt:
+    async def _score(self, played: list[_Played], scoring: asyncio.Semaphore) -> list[Attempt]:
+        """Scores one episode, or all of a group's."""
+        # A list of ids takes ten times the memory of an array, so the reward's input is built only when needed.
+        async with scoring:
+            responses = [self._response(each) for each in played]
+            scores: Sequence[Score | None]
+            try:
+                scores = await self._scores(responses)
+                self._check_turn_rewards(played, scores)
+                error = ""
+            except RewardFailed as failure:
+                scores = [None] * len(played)
+                error = str(failure)
+        return [
+            Attempt(each.trajectory, response.text, score, error, response.messages[len(each.problem.messages) :])
+            for each, response, score in zip(played, responses, scores, strict=True)
+        ]
+
+    def _response(self, played: _Played) -> Response:
+        problem, trajectory, draw, sample = played
         last = trajectory.sequences[-1]
         tokens = last.response if trajectory.shown is None else trajectory.shown
         text = text_of(self.chat.tokenizer, tokens[:-1] if last.ends_with_stop_token else tokens)
-        response = Response(text, tokens.tolist(), last.finish_reason, problem.answer, problem.row)
-        try:
-            score = await self.scorer.score(response)
-        except RewardFailed as error:
-            return Attempt(trajectory, text, None, str(error))
-        return Attempt(trajectory, text, score)
+        return Response(
+            text,
+            tokens.tolist(),
+            last.finish_reason,
+            problem.answer,
+            problem.row,
+            messages=[*problem.messages, *episode_messages(trajectory, text, self.chat)],
+            group=draw,
+            sample=sample,
+            task=problem.task,
+            episode_score=trajectory.score,
+        )
+
+    async def _scores(self, responses: list[Response]) -> list[Score]:
+        own = [response.episode_score for response in responses if response.episode_score]
+        if len(own) == len(responses) and not self.scorer.uses_episode_score:
+            if not self.scorer.needs_answer:
+                _say_once(f"The episode returns its own reward, so {self.scorer.name} is not called.")
+            return own
+        if self.scorer.needs_answer and not responses[0].answer:
+            raise RewardFailed("the episode returned no reward, and the problem has no label. Set data.answer_key")
+        if self.scorer.needs_group:
+            return await self.scorer.score_group(responses)
+        return [await self.scorer.score(responses[0])]
+
+    def _check_turn_rewards(self, played: list[_Played], scores: list[Score]) -> None:
+        if not self.sampling.temperature:  # A greedy evaluation cannot tell the model's tokens from the given ones.
+            return
+        for each, score in zip(played, scores, strict=True):
+            if score.turn_rewards and len(score.turn_rewards) != (turns := count_turns(each.trajectory)):
+                raise RewardFailed(f"`turn_rewards` has {len(score.turn_rewards)} number(s) for {turns} turn(s)")
+
+
+@dataclass(frozen=True)
+class TaskRunners:
+    """Runs each problem with the episode and the reward of its task."""
+
+    sampler: Sampler
+    runners: Mapping[str, GroupRunner]  # by task
+
+    async def run(self, draws: Iterable[tuple[int, Problem]], key: tuple[int, ...]) -> list[Group]:
+        """As `GroupRunner.run`."""
+        draws = list(draws)
+        tasks = dict.fromkeys(problem.task for _, problem in draws)
+        of_tasks = await _gather_or_cancel(
+            self.runners[task].run([(draw, problem) for draw, problem in draws if problem.task == task], key)
+            for task in tasks
+        )
+        groups = {group.draw: group for own in of_tasks for group in own}
+        return [groups[draw] for draw, _ in draws]
 
 
 async def _gather_or_cancel(jobs: Iterable[Awaitable[T]]) -> list[T]:

@@ -1,10 +1,11 @@
-"""How long the sequences of a run's episode can be. Every compiled shape follows from this."""
+"""How long the sequences of a run's episodes can be. Every compiled shape follows from this."""
 
 from jaxrl.config import Config
-from jaxrl.rollout.episodes import episode_kind
+from jaxrl.rollout.episodes import episode_kinds
 from jaxrl.rollout.types import Limits
 
 
 def limits(config: Config, prompt: int, *, evaluating: bool = False) -> Limits:
-    """Bounds the sequences for problems of up to `prompt` tokens. `evaluating` covers evaluation and training."""
-    return episode_kind(config).limits(prompt, evaluating=evaluating)
+    """Bounds all tasks' sequences for problems of up to `prompt` tokens. `evaluating` covers evaluation too."""
+    each = [kind.limits(prompt, evaluating=evaluating) for kind in episode_kinds(config, evaluating=evaluating)]
+    return Limits(*map(max, zip(*each, strict=True)))

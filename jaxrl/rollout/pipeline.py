@@ -6,14 +6,12 @@ overtaken for as long as possible and then waited for: the bound on age drops no
 """
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jaxrl.config import Config
-from jaxrl.data.types import Problem
 from jaxrl.rollout.collection import Collection, Collector
-from jaxrl.rollout.draws import Draws, problem_of
-from jaxrl.rollout.groups import GroupRunner
+from jaxrl.rollout.groups import TaskRunners
+from jaxrl.rollout.mixture import Mixture
 from jaxrl.rollout.types import Group
 
 
@@ -30,10 +28,10 @@ class _Pending:
 class Pipeline(Collector):
     """Keeps as many groups in flight as `rollout.max_staleness` allows, and hands each step the oldest finished."""
 
-    def __init__(self, runner: GroupRunner, problems: Sequence[Problem], draws: Draws, config: Config) -> None:
+    def __init__(self, runner: TaskRunners, mixture: Mixture, config: Config) -> None:
         self._runner = runner
-        self._problems = problems
-        self._draws = draws
+        self._mixture = mixture
+        self._draws = mixture.start
         self._config = config
         self._pending: list[_Pending] = []  # in the order of starting, and so of being due
         self._next = Collection()  # the groups dropped since the last step took its own
@@ -59,6 +57,7 @@ class Pipeline(Collector):
         self._give_up(late, collection)
         # A resume draws again whatever this step neither trains on nor drops.
         collection.draws = self._draws.give_back([entry.draw for entry in self._pending])
+        collection.mixture = self._mixture.end_step(collection.scored, collection.draws)
         await _cancel(late)
         self._start_groups()
         return collection
@@ -99,7 +98,7 @@ class Pipeline(Collector):
         collection.aborted = len(late) - len(collection.surplus)
         unfinished = {entry.draw for entry in late if not entry.group}
         twice = unfinished & self._aborted_once
-        collection.slow = [Group(draw, self._problem(draw), (), ("aborted twice",)) for draw in sorted(twice)]
+        collection.slow = [Group(draw, self._mixture.problem(draw), (), ("aborted twice",)) for draw in sorted(twice)]
         logged = {group.draw for group in (*collection.kept, *collection.uniform, *collection.failed)}
         self._aborted_once = (self._aborted_once | unfinished) - twice - logged
         self._draws = self._draws.give_back([entry.draw for entry in late if entry.draw not in twice])
@@ -128,7 +127,7 @@ class Pipeline(Collector):
         config = self._config
         try:
             await self._runner.sampler.ready(version)
-            problem = self._problem(entry.draw)
+            problem = self._mixture.problem(entry.draw)
             (entry.group,) = await self._runner.run([(entry.draw, problem)], (config.seed, version + 1))
             if self._next.drop_if_unusable(entry.group, dynamic_sampling=config.algorithm.dynamic_sampling):
                 self._pending.remove(entry)
@@ -138,9 +137,6 @@ class Pipeline(Collector):
         except Exception as error:
             self._error = error
         self._changed.set()
-
-    def _problem(self, draw: int) -> Problem:
-        return self._problems[problem_of(draw, len(self._problems), self._config.seed, self._config.data)]
 
 
 async def _cancel(entries: list[_Pending]) -> None:

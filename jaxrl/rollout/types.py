@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Awaitable, Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, SupportsFloat
 
 import numpy as np
 
-from jaxrl.data.types import Problem
+from jaxrl.data.types import Message, Problem
 from jaxrl.errors import UserError
 from jaxrl.rewards.types import Score
 from jaxrl.rollout.turns import Turns
@@ -59,6 +59,7 @@ class Attempt:
     text: str  # what the reward saw
     score: Score | None
     error: str = ""
+    messages: list[Message] = field(default_factory=list)  # those after the prompt
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from jaxrl.config import Config, settings
 from jaxrl.config.values import describe_setting
 from jaxrl.errors import UserError
 from jaxrl.rollout.draws import Draws
+from jaxrl.rollout.mixture import SavedMixture
 from jaxrl.runs.records import Description, Record, Settings
 from jaxrl.telemetry.metrics import Metrics
 
@@ -29,6 +30,7 @@ class Progress:
     # The step's line of metrics.jsonl. It is saved before evaluation, so that a resume can finish it.
     metrics: Metrics = field(default_factory=dict)
     kl_factor: float = 1.0  # by which `kl.target` has scaled `kl.coef` so far
+    mixture: SavedMixture | None = None  # None before the first step, and in the checkpoints of e60d441
 
     @staticmethod
     def of(record: Record) -> "Progress":
@@ -74,7 +76,10 @@ def check_resume(old: Description, new: Description, where: epath.Path) -> None:
     refused = [change for key, change in changed.items() if key in _FIXED]
     if old["data_fingerprint"] != new["data_fingerprint"]:
         causes = [change for key, change in changed.items() if key.startswith("data.") and key != "data.eval"]
+        if old["settings"].get("tasks") or new["settings"].get("tasks"):
+            causes = ["the names in `tasks`, or the problems of one"]
         refused += causes or [f"the contents of data.train ({new['settings']['data.train']})"]
+    refused += _changed_orders(old["settings"].get("tasks", {}), new["settings"]["tasks"])
     if refused:
         raise UserError(
             f"Cannot resume {where}, because this changed: {'; '.join(dict.fromkeys(refused))}. Choose a new run_dir; "
@@ -82,6 +87,16 @@ def check_resume(old: Description, new: Description, where: epath.Path) -> None:
         )
     for change in changed.values():
         log.info("Changed since the checkpoint: %s", change)
+
+
+def _changed_orders(old_tasks: Settings, new_tasks: Settings) -> list[str]:
+    """Names each task's own setting for the order of its problems, where that has changed."""
+    return [
+        f"tasks.{name}.{key}"
+        for name in old_tasks.keys() & new_tasks.keys()
+        for key in ("shuffle", "replacement")
+        if old_tasks[name].get(key) != new_tasks[name].get(key)
+    ]
 
 
 def changes(old: Description, new: Description) -> dict[str, str]:

@@ -39,6 +39,12 @@ class Sequence:
     temperatures: np.ndarray | None = None  # of each response token, if any differs from the run's
     stop_string: str | None = None  # the one that ended the response, if any did
     budget_spent: bool = False  # its episode asked for another turn, and there was no room
+    rewards: np.ndarray | None = None  # paid at each response token, where a critic learns from each turn's reward
+
+    @property
+    def written(self) -> np.ndarray:
+        """Which response tokens the model wrote: those in the loss, and those that it chose greedily."""
+        return self.loss_mask if self.temperatures is None else self.loss_mask | (self.temperatures == 0)
 
     @property
     def ends_with_stop_token(self) -> bool:

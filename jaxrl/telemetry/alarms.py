@@ -170,7 +170,7 @@ class Alarms:
         )
 
     def _cut_off(self, line: Line) -> str:
-        limit = episode_kind(self._config).length_setting()
+        limit = "a task's max_new_tokens" if self._config.tasks else episode_kind(self._config).length_setting()
         return f"{line['response/truncated']:.0%} of responses were cut off at {limit}. Raise it"
 
     def _gap_remedies(self, line: Line) -> list[str]:

@@ -12,7 +12,6 @@ from jaxrl.learner.loss import Metrics as UpdateSums
 from jaxrl.learner.packing import Batch
 from jaxrl.rollout.collection import Collection
 from jaxrl.rollout.types import Attempt, Group
-from jaxrl.samplers.types import Sequence as TokenSequence
 from jaxrl.telemetry.metrics import Metrics, Response
 
 if TYPE_CHECKING:  # slow to import
@@ -40,14 +39,22 @@ def response_metrics(groups: Sequence[Group]) -> Metrics:
         "response/max_length": max(lengths),
         "response/sequences": len(sequences) / len(trajectories),
         "response/truncated": fmean(trajectory.truncated for trajectory in trajectories),
-        "tokens/sampled": sum(map(_sampled_tokens, sequences)),
+        "tokens/sampled": sum(int(np.count_nonzero(sequence.written)) for sequence in sequences),
     }
 
 
-def _sampled_tokens(sequence: TokenSequence) -> int:
-    """Counts the tokens that the model wrote: those in the loss, and those that it chose greedily."""
-    greedy = False if sequence.temperatures is None else sequence.temperatures == 0
-    return int(np.count_nonzero(sequence.loss_mask | greedy))
+def task_metrics(collection: Collection, tasks: Iterable[str]) -> Metrics:
+    """Summarises each task's groups. One that had none has no reward."""
+    metrics: Metrics = {}
+    for task in tasks:
+        groups = [group for group in collection.sampled if group.problem.task == task]
+        scores = [score for group in groups for score in group.scores]
+        metrics[f"task/{task}/reward"] = _mean(score.reward for score in scores)
+        metrics[f"task/{task}/accuracy"] = _mean(score.correct for score in scores)
+        metrics[f"task/{task}/length"] = _mean(length for group in groups for length in group.lengths)
+        metrics[f"task/{task}/groups"] = sum(group.problem.task == task for group in collection.kept)
+        metrics[f"task/{task}/drawn"] = len(groups)
+    return metrics
 
 
 def collection_metrics(collection: Collection, step: int) -> Metrics:
@@ -160,6 +167,8 @@ def response_records(
     for group in groups:
         problem = group.problem
         shared = {**labels, "draw": group.draw, "row": problem.index, "prompt": text_of(tokenizer, problem.tokens)}
+        if problem.task:
+            shared["task"] = problem.task
         for sample, attempt in enumerate(group.attempts):
             yield {**shared, "sample": sample, **_attempt_record(attempt, problem.answer, tokenizer)}
         for sample, failure in enumerate(group.failures, len(group.attempts)):
@@ -177,8 +186,12 @@ def _attempt_record(attempt: Attempt, answer: str, tokenizer: "PreTrainedTokeniz
     }
     if score := attempt.score:
         record |= {"reward": score.reward, "correct": score.correct, "parts": score.parts}
+        if score.turn_rewards:
+            record["turn_rewards"] = score.turn_rewards
     else:
         record["error"] = attempt.error
+    if len(attempt.messages) > 1 or any("tool_calls" in message for message in attempt.messages):
+        record["messages"] = attempt.messages
     if len(trajectory.sequences) > 1:
         record["sequences"] = [text_of(tokenizer, sequence.response) for sequence in trajectory.sequences]
     return record

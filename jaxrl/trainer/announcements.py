@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Iterable, Iterator
 
 import jax
 
@@ -10,6 +11,7 @@ from jaxrl.config import Config, ModelConfig
 from jaxrl.kernels import grouped
 from jaxrl.models.transformer import Transformer
 from jaxrl.rollout.episodes import episode_kind
+from jaxrl.trainer.tasks import Task
 
 log = logging.getLogger("jaxrl")
 
@@ -27,12 +29,19 @@ def announce_model(config: ModelConfig, model: Transformer) -> None:
     log.info("Parameters: %s", f"{sum(sizes.values()):,}, of which {trained:,} are trained.")
 
 
-def announce_prompt(config: Config, example: str) -> None:
-    """Shows a rendered prompt, and warns of settings that have no effect or do not suit it."""
-    log.info("A prompt, as the model sees it:\n%s", example)
+def announce_prompts(config: Config, tasks: Iterable[Task]) -> None:
+    """Shows a rendered prompt of each task, and warns of settings that have no effect or do not suit it."""
+    for task in tasks:
+        entry = task.harness.entry
+        example = task.chat.tokenizer.decode(task.problems[0].tokens.tolist())
+        log.info("A prompt%s, as the model sees it:\n%s", f" of {entry}" if entry else "", example)
+        for warning in _prompt_warnings(task.harness.config, example):
+            log.warning(f"{entry}: {warning}" if entry else warning)
     for warning in config_warnings(config):
         log.warning(warning)
+
+
+def _prompt_warnings(config: Config, example: str) -> Iterator[str]:
     if config.reward.name == "dapo_math" and "answer:" not in example.lower():
-        log.warning("dapo_math needs an `Answer:` line, but this prompt asks for none. Set data.prompt_template.")
-    for warning in episode_kind(config).prompt_warnings(example):
-        log.warning(warning)
+        yield "dapo_math needs an `Answer:` line, but this prompt asks for none. Set data.prompt_template."
+    yield from episode_kind(config).prompt_warnings(example)

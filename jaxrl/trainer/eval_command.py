@@ -7,17 +7,19 @@ from contextlib import ExitStack
 from etils import epath
 
 from jaxrl.config import Config
+from jaxrl.config.tasks import held_out_configs
 from jaxrl.errors import UserError
 from jaxrl.hosts.remote import Remote
 from jaxrl.planning import shapes
 from jaxrl.runs import checkpoints, resume
 from jaxrl.runs.run_folder import RunFolder, json_lines
-from jaxrl.trainer.announcements import announce_model, announce_prompt
+from jaxrl.trainer.announcements import announce_model, announce_prompts
 from jaxrl.trainer.base_model import BaseModel
 from jaxrl.trainer.engines import EngineNeeds, StartEngine, prepare_engine
 from jaxrl.trainer.event_loop import make_event_loop
+from jaxrl.trainer.harnesses import start_harnesses
 from jaxrl.trainer.startup import join_cluster, start_sampler
-from jaxrl.trainer.task import has_evaluation, load_held_out_sets, make_chat, make_evaluator, start_harnesses
+from jaxrl.trainer.tasks import load_held_out_sets, make_evaluator
 from jaxrl.trainer.worker import Worker
 
 log = logging.getLogger("jaxrl")
@@ -25,7 +27,7 @@ log = logging.getLogger("jaxrl")
 
 def evaluate(config: Config, step: int | None = None, out: str | None = None) -> None:
     """Prints the metrics of a checkpoint in `run_dir`, or of the untrained model if there is none."""
-    if not has_evaluation(config):
+    if not held_out_configs(config):
         raise UserError("data.eval is empty, so there is nothing to evaluate on.")
     base = BaseModel(config)
     start_engine = prepare_engine(config)
@@ -46,11 +48,10 @@ def _evaluate_on_host_0(
     folder = RunFolder(config.run_dir)
     step, checkpoint = _find_weights(folder, wanted_step, config.model.init_from)
     loop = cleanup.enter_context(make_event_loop(config.rollout.tool_threads))
-    _, harness = start_harnesses(config, cleanup)
+    _, harnesses = start_harnesses(config, cleanup, training=False)
     base.check()
-    held_out = list(load_held_out_sets(config, base.tokenizer, needs_answer=harness.scorer.needs_answer))
-    limits = shapes.sampling_limits(config, base.model.arch, max(each.problems.longest_prompt for each in held_out))
-    chat = make_chat(config, base.tokenizer)
+    held_out = load_held_out_sets(harnesses, base.tokenizer)
+    limits = shapes.sampling_limits(config, base.model.arch, max(each.longest_prompt for each in held_out.values()))
     if checkpoint:
         description = resume.describe_run(config, base.pretrained.fingerprint(), "")
         resume.check_weights(checkpoints.read_record(checkpoint), description, checkpoint)
@@ -58,7 +59,7 @@ def _evaluate_on_host_0(
     responses_file.parent.mkdir(parents=True, exist_ok=True)
 
     announce_model(config.model, base.model)
-    announce_prompt(config, base.tokenizer.decode(held_out[0].problems[0].tokens.tolist()))
+    announce_prompts(config, list(held_out.values())[: max(1, len(config.tasks))])
     log.info("Evaluating %s.", checkpoint or f"the untrained {config.model.path}")
     if step == 0 and wanted_step is None:
         log.warning(
@@ -66,7 +67,7 @@ def _evaluate_on_host_0(
         )
 
     engine = start_sampler(start_engine, EngineNeeds(base, worker, limits.sequence, training=False), loop, cleanup)
-    evaluator = make_evaluator(held_out, harness, engine.sampler, chat, config.seed)
+    evaluator = make_evaluator(held_out, engine.sampler, config)
     loop.run(worker.call(Worker.load_for_sampling, engine.embedded, checkpoint))
     loop.run(engine.sampler.publish(step))
     metrics, responses = loop.run(evaluator.run(step))

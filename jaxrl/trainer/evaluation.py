@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -10,7 +10,7 @@ from jaxrl.data.types import Problem
 from jaxrl.errors import Stopped
 from jaxrl.rollout.groups import GroupRunner
 from jaxrl.rollout.types import Group
-from jaxrl.telemetry.metrics import Metrics, Response
+from jaxrl.telemetry.metrics import Metrics, Response, number
 from jaxrl.telemetry.summaries import response_metrics, response_records
 
 log = logging.getLogger("jaxrl")
@@ -41,6 +41,7 @@ class Evaluator:
 
     sets: Sequence[Evaluation]
     seed: int
+    task_weights: Mapping[str, float]  # of a mixture, whose tasks' sets have the tasks' names
 
     async def run(self, step: int) -> tuple[Metrics, list[Response]]:
         """Returns the metrics and the responses of the weights of `step`, which must have been published."""
@@ -55,7 +56,19 @@ class Evaluator:
             metrics |= {prefix + name: value for name, value in _metrics(groups, each.runner.samples).items()}
             labels = {"step": step, "set": each.name} if each.name else {"step": step}
             records += response_records(groups, each.runner.chat.tokenizer, labels)
-        return metrics, records
+        return self._of_tasks(metrics) | metrics, records
+
+    def _of_tasks(self, metrics: Metrics) -> Metrics:
+        """Each task's accuracy, and the tasks' means by weight, which stand for the whole mixture."""
+        weights = {each.name: self.task_weights[each.name] for each in self.sets if each.name in self.task_weights}
+        summary: Metrics = {f"task/{name}/eval_accuracy": metrics[f"eval/{name}/accuracy"] for name in weights}
+        for key in ("accuracy", "reward_mean", "length"):
+            known = {name: weight for name, weight in weights.items() if metrics[f"eval/{name}/{key}"] is not None}
+            if any(known.values()):
+                summary[f"eval/{key}"] = fmean(
+                    [number(metrics, f"eval/{name}/{key}") for name in known], known.values()
+                )
+        return summary
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from etils import epath
 
 from jaxrl.config import Config
+from jaxrl.config.tasks import most_prompt_tokens
 from jaxrl.files import write_atomically
 from jaxrl.models.checkpoints.files import small_files
 from jaxrl.models.checkpoints.reader import HFCheckpoint, architecture_of
@@ -27,7 +28,7 @@ def run_fleet(config: Config, host: str, port: int, advertise: str | None, list_
     launch = Launch.plan(config, beside_trainer=False)
     architecture_of(config.model.path)  # It refuses a model that the trainer could not load.
     model = small_files(config.model.path) if config.sglang.dummy_load else HFCheckpoint(config.model.path).folder
-    longest = limits(config, config.data.max_prompt_tokens, evaluating=True).sequence
+    longest = limits(config, most_prompt_tokens(config), evaluating=True).sequence
     name = advertise or (socket.getfqdn() if host == "0.0.0.0" else host)
     if not host.startswith("127.") and not os.environ.get(ADMIN_KEY_VARIABLE):
         log.warning(

@@ -1,5 +1,6 @@
 """From a config to a `Trainer`. All that a run needs is read and checked before anything is loaded or compiled."""
 
+import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
@@ -7,7 +8,6 @@ from contextlib import AsyncExitStack, ExitStack, contextmanager
 from etils import epath
 
 from jaxrl.config import Config
-from jaxrl.data.problems import load_problems
 from jaxrl.errors import StoppedWhenFinished, UserError
 from jaxrl.hosts.commands import Hosts, join
 from jaxrl.hosts.process import configure_process
@@ -16,18 +16,21 @@ from jaxrl.learner.auxiliary import check_auxiliary
 from jaxrl.learner.objectives import check_objective
 from jaxrl.planning import shapes
 from jaxrl.planning.estimate import warn_if_too_large
+from jaxrl.rollout.groups import TaskRunners
+from jaxrl.rollout.mixture import Mixture
 from jaxrl.runs import checkpoints, resume
 from jaxrl.runs.records import Description
 from jaxrl.runs.resume import Progress, describe_run
 from jaxrl.runs.run import Run
 from jaxrl.runs.run_folder import RunFolder
-from jaxrl.trainer.announcements import announce_model, announce_prompt
+from jaxrl.trainer.announcements import announce_model, announce_prompts
 from jaxrl.trainer.base_model import BaseModel
 from jaxrl.trainer.blocked_stop import stopping_when_blocked
 from jaxrl.trainer.engines import Engine, EngineNeeds, StartEngine, prepare_engine
 from jaxrl.trainer.event_loop import EventLoop, make_event_loop
 from jaxrl.trainer.exits import reporting_sudden_exits
-from jaxrl.trainer.task import load_held_out_sets, make_chat, make_evaluator, start_harnesses
+from jaxrl.trainer.harnesses import start_harnesses
+from jaxrl.trainer.tasks import data_fingerprint, load_held_out_sets, load_tasks, make_evaluator
 from jaxrl.trainer.trainer import WORDING, Trainer
 from jaxrl.trainer.training_run import FollowerRun, TrainingRun
 from jaxrl.trainer.worker import Worker
@@ -86,29 +89,26 @@ def _build_trainer(
 ) -> tuple[Trainer, bool]:
     """Returns the trainer, with its weights loaded, and whether its starting step has its line of metrics."""
     folder = RunFolder(config.run_dir)
-    harness, eval_harness = start_harnesses(config, cleanup)  # first, so that a mistake in these costs no download
+    harnesses, eval_harnesses = start_harnesses(config, cleanup)  # first, so that a mistake costs no download
     base.check()
     model = base.model
     tokenizer = base.tokenizer
     check_objective(config)
     check_auxiliary(model, config, tokenizer.get_vocab())
 
-    problems = load_problems(
-        config.data.train, "train", config.data, tokenizer, needs_answer=harness.scorer.needs_answer
-    )
-    held_out = list(load_held_out_sets(config, tokenizer, needs_answer=eval_harness.scorer.needs_answer))
-    longest_prompt = max([problems.longest_prompt, *(each.problems.longest_prompt for each in held_out)])
+    tasks = load_tasks(harnesses, tokenizer)
+    held_out = load_held_out_sets(eval_harnesses, tokenizer)
+    longest_prompt = max(each.longest_prompt for each in (*tasks.values(), *held_out.values()))
     limits = shapes.sampling_limits(config, model.arch, longest_prompt)
-    chat = make_chat(config, tokenizer)
-    packing = shapes.packing_spec(config, model, problems.longest_prompt)
+    packing = shapes.packing_spec(config, model, max(task.longest_prompt for task in tasks.values()))
 
-    description = describe_run(config, base.pretrained.fingerprint(), problems.fingerprint)
+    description = describe_run(config, base.pretrained.fingerprint(), data_fingerprint(tasks))
     run = cleanup.enter_context(Run(folder, config, Progress(), WORDING))
     initial_weights = _check_start(run, description, config.steps, config.model.init_from)
     announce_model(config.model, model)
-    announce_prompt(config, tokenizer.decode(problems[0].tokens.tolist()))
-    for each in held_out:
-        each.problems.prompts.warn_if_trained_on(problems.prompts, each.setting)
+    announce_prompts(config, tasks.values())
+    for each, task in itertools.product(held_out.values(), tasks.values()):
+        each.problems.prompts.warn_if_trained_on(task.problems.prompts, each.setting)
 
     engine = start_sampler(start_engine, EngineNeeds(base, hosts.worker, limits.sequence, training=True), loop, cleanup)
     warn_if_too_large(config, model, packing, engine.embedded)
@@ -124,10 +124,13 @@ def _build_trainer(
     if engine.probe:
         loop.run(engine.probe(problems, packing, run.step))
 
-    runner = harness.runner(engine.sampler, chat, config.rollout.samples_per_prompt)
-    collector = engine.make_collector(runner, problems, run.progress.draws, config)
-    evaluator = make_evaluator(held_out, eval_harness, engine.sampler, chat, config.seed)
-    return Trainer(config, run, hosts, model, tokenizer, packing, engine.sampler, collector, evaluator), is_logged
+    sampler = engine.sampler
+    sources = {name: task.source for name, task in tasks.items()}
+    mixture = Mixture(sources, config, run.progress.draws, run.progress.mixture)
+    runners = TaskRunners(sampler, {name: task.runner(sampler) for name, task in tasks.items()})
+    collector = engine.make_collector(runners, mixture, config)
+    evaluator = make_evaluator(held_out, sampler, config)
+    return Trainer(config, run, hosts, model, tokenizer, packing, sampler, mixture, collector, evaluator), is_logged
 
 
 def _check_start(run: Run[Progress], description: Description, steps: int, init_from: str) -> epath.Path | None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,6 +16,7 @@ from jaxrl.learner.packing import PackingSpec
 from jaxrl.losses import adapt_kl_coef
 from jaxrl.models.transformer import Transformer
 from jaxrl.rollout.collection import Collection, Collector
+from jaxrl.rollout.mixture import Mixture
 from jaxrl.runs.resume import Progress
 from jaxrl.runs.run import Run, Wording
 from jaxrl.samplers.types import Sampler
@@ -48,6 +49,7 @@ class Rollout:
     """The first half of a step: its groups, and the times at which it reached each point."""
 
     groups: Collection
+    curriculum: Mapping[str, float | None]  # its metrics
     started_at: float
     published_at: float
     sampled_at: float
@@ -64,6 +66,7 @@ class Trainer:
     tokenizer: "PreTrainedTokenizerBase"
     packing: PackingSpec
     sampler: Sampler
+    mixture: Mixture
     collector: Collector
     evaluator: Evaluator
 
@@ -87,7 +90,7 @@ class Trainer:
         groups = await self._unless_stopped(self.collector.collect(step))
         self._alarms.check_failures(groups.errors, groups.failures, len(groups.scored))
         await self._unless_stopped(self.sampler.release())
-        return Rollout(groups, started_at, published_at, sampled_at=time.monotonic())
+        return Rollout(groups, self.mixture.take_metrics(), started_at, published_at, sampled_at=time.monotonic())
 
     async def update(self, rollout: Rollout) -> Line:
         """Trains on the kept groups, saves and evaluates if those are due, and logs the step. Returns its line."""
@@ -162,7 +165,7 @@ class Trainer:
         kl_factor = self._next_kl_factor(metrics, len(groups.kept))
         metrics |= self._rollout_metrics(step, rollout)
         self._check_groups(step, metrics, groups)
-        self.run.progress = Progress(step, groups.draws, metrics, kl_factor)
+        self.run.progress = Progress(step, groups.draws, metrics, kl_factor, groups.mixture)
 
     async def _learn(self, step: int, groups: Collection) -> Metrics:
         """Updates the weights on each mini-batch of the kept groups, and meanwhile saves the responses."""
@@ -206,7 +209,8 @@ class Trainer:
 
     def _rollout_metrics(self, step: int, rollout: Rollout) -> Metrics:
         """Returns the metrics of the step's groups and of its times."""
-        metrics = summaries.collection_metrics(rollout.groups, step)
+        metrics = summaries.collection_metrics(rollout.groups, step) | dict(rollout.curriculum)
+        metrics |= summaries.task_metrics(rollout.groups, self.config.tasks)
         seconds = time.monotonic() - rollout.started_at
         metrics["time/sample"] = rollout.sampled_at - rollout.started_at
         metrics["time/trainer_idle"] = rollout.sampled_at - rollout.published_at

@@ -94,6 +94,13 @@ class TrainingRun:
             self._await(self._trainer.save)
             self._await(self._trainer.wait_for_checkpoints)
 
+    def pass_rates(self, task: str = "") -> dict[int, float]:
+        """The recent share of correct responses to each problem that has been scored, by its row's number."""
+        tasks = list(self._trainer.config.tasks) or [""]
+        if task not in tasks:
+            raise UserError(f"pass_rates() takes the name of a task, one of {tasks}; got {task!r}.")
+        return self._trainer.mixture.pass_rates(task)
+
     def metrics(self) -> list[Line]:
         """Reads the lines of `metrics.jsonl`."""
         return list(self._run.folder.metrics())
@@ -144,7 +151,14 @@ class FollowerRun:
     def evaluate(self) -> Metrics:
         """Returns the last evaluation in `metrics.jsonl`."""
         line = next((line for line in reversed(self.metrics()) if "time/eval" in line), {})
-        return {key: number_or_none(line, key) for key in line if key.startswith("eval/") or key == "time/eval"}
+        return {
+            key: number_or_none(line, key)
+            for key in line
+            if key.startswith("eval/") or key.endswith(("time/eval", "/eval_accuracy"))
+        }
+
+    def pass_rates(self, task: str = "") -> dict[int, float]:
+        raise _only_on_host_0("pass_rates")
 
     def save(self) -> None:
         """Does nothing: this host has written its part of every checkpoint."""

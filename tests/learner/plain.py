@@ -105,7 +105,8 @@ class Trainer:
             s.kept = s.mask & ((s.importance == ratio) | (bounds.action == "clip"))
             parts.append(s)
         trained = not (config.algorithm.mask_truncated and attempt.trajectory.sequences[-1].finish_reason == "length")
-        return SimpleNamespace(parts=parts, reward=attempt.score.reward, trained=trained)
+        score = attempt.score
+        return SimpleNamespace(parts=parts, reward=score.reward, turn_rewards=score.turn_rewards, trained=trained)
 
     def _set_advantages(self, groups):
         algorithm = self.config.algorithm
@@ -129,10 +130,13 @@ class Trainer:
 
     def _set_gae(self, trace):
         gamma, lam = self.config.algorithm.gamma, self.config.algorithm.gae_lambda
-        reward, next_value, advantage = trace.reward, 0, 0
+        reward, next_value, advantage = trace.reward - sum(trace.turn_rewards), 0, 0
+        unpaid = list(trace.turn_rewards)
         for s in reversed(trace.parts):
             s.advantages = np.zeros(LENGTH)
             for t in np.flatnonzero(s.mask)[::-1]:
+                if unpaid and not s.mask[t + 1 : t + 2].any():
+                    reward += unpaid.pop()
                 advantage = reward - s.penalty[t] + gamma * next_value - s.values[t] + gamma * lam * advantage
                 s.advantages[t], next_value, reward = advantage, s.values[t], 0
             s.returns = s.advantages + s.values

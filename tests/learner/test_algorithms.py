@@ -91,7 +91,9 @@ def scored_groups(config, policy, own_temperatures):
         for _ in range(3):
             carries = [rng.integers(tiny.VOCAB, size=6) for _ in range(rng.integers(config.rollout.max_sequences))]
             made = [sequence(np.append(prompt, carry).astype(np.int32)) for carry in ([], *carries)]
-            attempts.append(Attempt(Trajectory(tuple(made)), "", Score(float(draw and rng.normal()), True, {})))
+            turns = sum(1 if each.loss_mask.all() else 2 for each in made) if config.critic.enabled and draw % 2 else 0
+            score = Score(float(draw and rng.normal()), True, {}, tuple(np.linspace(-1, 2, turns).tolist()))
+            attempts.append(Attempt(Trajectory(tuple(made)), "", score))
         groups.append(Group(draw, Problem(draw, prompt, "", {}), tuple(attempts)))
     return groups
 

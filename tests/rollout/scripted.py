@@ -46,6 +46,8 @@ def saying(chat, *turns):
 
 
 class SumScorer:
+    needs_answer = needs_group = uses_episode_score = False
+
     async def score(self, response):
         return Score(float(sum(response.tokens)), True, {})
 

@@ -10,6 +10,7 @@ from jaxrl.learner.packing import PackingSpec
 from jaxrl.rewards.types import Score
 from jaxrl.rollout.collection import Rounds
 from jaxrl.rollout.draws import Draws, problem_of
+from jaxrl.rollout.mixture import Mixture
 from jaxrl.rollout.types import Attempt, Group
 from jaxrl.trainer.evaluation import pass_at_k
 from tests import tiny
@@ -35,7 +36,8 @@ class Scripted:
 
 def run(outcomes, draws=Draws(), **algorithm):  # noqa: B008
     runner = Scripted(outcomes)
-    result = asyncio.run(Rounds(runner, PROBLEMS, draws, Config(algorithm=AlgorithmConfig(**algorithm))).collect(1))
+    config = Config(algorithm=AlgorithmConfig(**algorithm))
+    result = asyncio.run(Rounds(runner, Mixture({"": PROBLEMS}, config, draws), config).collect(1))
     return result, runner.rounds
 
 

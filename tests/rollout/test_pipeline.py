@@ -9,13 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxrl.config import AlgorithmConfig, Config, RolloutConfig
+from jaxrl.data.types import Problem
 from jaxrl.rewards.types import Score
 from jaxrl.rollout.draws import Draws
+from jaxrl.rollout.mixture import Mixture
 from jaxrl.rollout.pipeline import Pipeline
 from jaxrl.rollout.types import Attempt, Group
 from tests import tiny
 
 TRAINING = 30  # turns of the event loop
+PROBLEMS = [Problem(i, np.array([i]), "", {}) for i in range(1000)]
 
 
 class Runner:
@@ -46,7 +49,7 @@ def train(runner, steps, first=1, draws=Draws(), last=None, refills=100, **rollo
     async def run():
         algorithm = AlgorithmConfig(dynamic_sampling=True, max_refills=refills)
         config = Config(steps=steps, rollout=RolloutConfig(prompts_per_step=3, **rollout), algorithm=algorithm)
-        pipeline, made = Pipeline(runner, range(1000), draws, config), []
+        pipeline, made = Pipeline(runner, Mixture({"": PROBLEMS}, config, draws), config), []
         for step in range(first, (last or steps) + 1):
             runner.version = step - 1
             out = await asyncio.wait_for(pipeline.collect(step), 20)

@@ -7,6 +7,7 @@ run. To add one, write its file and list its kind in `BUILT_IN`. Loading a confi
 from collections.abc import Iterator
 
 from jaxrl.config import Config
+from jaxrl.config.tasks import held_out_configs, task_configs
 from jaxrl.config.values import is_user_function
 from jaxrl.errors import UserError
 from jaxrl.rollout.episodes.calculator import Calculator
@@ -28,8 +29,15 @@ def episode_kind(config: Config) -> EpisodeKind:
     return BUILT_IN[str(name)](config)
 
 
+def episode_kinds(config: Config, *, evaluating: bool = False) -> list[EpisodeKind]:
+    """Returns that of each task, and with `evaluating` also that of each held-out set."""
+    held_out = held_out_configs(config).values() if evaluating else ()
+    return [episode_kind(own) for own in (*task_configs(config).values(), *held_out)]
+
+
 def unused_kinds(config: Config) -> Iterator[tuple[str, EpisodeKind]]:
     """Yields the name and the kind of each built-in episode that the run does not use."""
+    used = {type(kind) for kind in episode_kinds(config, evaluating=True)}
     for name, kind in BUILT_IN.items():
-        if name != config.rollout.episode:
+        if kind not in used:
             yield name, kind(config)

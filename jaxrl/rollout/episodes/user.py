@@ -4,17 +4,19 @@ import dataclasses
 import inspect
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from jaxrl.config.values import FunctionSpec, function_name
 from jaxrl.data.types import Problem
 from jaxrl.errors import Stopped, UserError
+from jaxrl.rewards.results import to_score
 from jaxrl.rollout.episodes.failures import failing_the_episode
 from jaxrl.rollout.episodes.kind import EpisodeKind
 from jaxrl.rollout.turns import Turns
 from jaxrl.rollout.types import Episode, Limits, Trajectory
-from jaxrl.samplers.types import Sequence
+from jaxrl.samplers.types import EpisodeFailed, Sequence
 from jaxrl.user_code import load_function
 
 
@@ -45,11 +47,28 @@ async def _run_checked(
         if not inspect.isawaitable(running):
             raise _not_async(spec)
         result = await running
-    if not isinstance(result, Trajectory):
-        result = Trajectory(tuple(result) if isinstance(result, list | tuple) else (result,))
-    if fault := _trajectory_fault(result, limits):
+    trajectory = _as_trajectory(result, function_name(spec))
+    if fault := _trajectory_fault(trajectory, limits):
         raise Stopped(f"Error: the episode {function_name(spec)} {fault}.")
-    return dataclasses.replace(result, sequences=tuple(map(_without_greedy_tokens, result.sequences)))
+    return dataclasses.replace(trajectory, sequences=tuple(map(_without_greedy_tokens, trajectory.sequences)))
+
+
+def _as_trajectory(result: Any, name: str) -> Trajectory:
+    """Takes what an episode returned: its sequences, or a pair of those and their reward."""
+    is_pair = isinstance(result, list | tuple) and len(result) == 2 and not isinstance(result[1], Sequence)
+    sequences, reward = result if is_pair else (result, None)
+    trajectory = sequences
+    if not isinstance(sequences, Trajectory):
+        trajectory = Trajectory(tuple(sequences) if isinstance(sequences, list | tuple) else (sequences,))
+    if not is_pair:
+        return trajectory
+    # These two depend on what the model and the environment did, so they cost only the group.
+    if not trajectory.sequences:
+        raise EpisodeFailed(f"{name} returned a reward, but no sequence")
+    try:
+        return dataclasses.replace(trajectory, score=to_score(reward))
+    except Exception as error:  # The user's own kind of number can raise anything.
+        raise EpisodeFailed(f"{name} returned a bad reward: {error}") from None
 
 
 def _not_async(spec: FunctionSpec) -> UserError:

@@ -5,17 +5,16 @@ To add one, write its file and add its name to the values of `RolloutConfig.engi
 """
 
 import importlib
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 from jaxrl.config import Config
-from jaxrl.data.types import Problem
 from jaxrl.hosts.remote import Remote
 from jaxrl.learner.packing import PackingSpec
 from jaxrl.rollout.collection import Collector
-from jaxrl.rollout.draws import Draws
-from jaxrl.rollout.groups import GroupRunner
+from jaxrl.rollout.groups import TaskRunners
+from jaxrl.rollout.mixture import Mixture
 from jaxrl.samplers.embedded.spec import SamplerSpec
 from jaxrl.samplers.types import Sampler
 from jaxrl.trainer.base_model import BaseModel
@@ -37,7 +36,7 @@ class Engine:
     """A started sampler, and the way to gather a step's groups from it."""
 
     sampler: Sampler
-    make_collector: Callable[[GroupRunner, Sequence[Problem], Draws, Config], Collector]
+    make_collector: Callable[[TaskRunners, Mixture, Config], Collector]
     embedded: SamplerSpec | None = None  # what every `Worker` must build, if it samples on the trainer's devices
     # Given the step to start from, once its weights are loaded, refuses a sampler that computes another model.
     probe: Callable[[Sequence[Problem], PackingSpec, int], Coroutine[object, None, None]] | None = None
