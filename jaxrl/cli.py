@@ -73,6 +73,8 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--reward", default="math", help="a built-in reward, such as think_math, or file.py:function")
     sub.add_argument("--reward-args", default="{}", metavar="JSON", help="keyword arguments for the function")
     sub.add_argument("--timeout", type=float, default=RewardConfig().timeout, metavar="SECONDS")
+    sub.add_argument("--concurrency", type=int, default=RewardConfig().concurrency, help="as reward.concurrency")
+    sub.add_argument("--workers", type=int, help="as reward.workers")
 
     sub = command("plan", _plan, "Say whether a run fits some hardware, and on which mesh.", configured=True)
     sub.add_argument("--hardware", required=True, help="such as v6e-16, v5p-64, h100-8 or cpu")
@@ -105,7 +107,7 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
     except StoppedWhenFinished:
         pass  # With the last step saved, a stop signal has nothing left to stop.
     except SystemExit as error:
-        if error.code:
+        if isinstance(error.code, str) or (error.code or 0) % 256:
             raise
         # A launcher takes status 0 to mean that the last step is saved.
         raise UserError(f"sys.exit({error.code!r}) ended the run early:\n{traceback.format_exc(limit=-1)}") from None
@@ -153,7 +155,13 @@ def _export(arguments: argparse.Namespace, _: list[str]) -> None:
 
 def _grade(arguments: argparse.Namespace, _: list[str]) -> int:
     args = parse_value("--reward-args", dict[str, object], arguments.reward_args)
-    reward = RewardConfig(name=arguments.reward, args=args, timeout=arguments.timeout)
+    reward = RewardConfig(
+        name=arguments.reward,
+        args=args,
+        timeout=arguments.timeout,
+        concurrency=arguments.concurrency,
+        workers=arguments.workers,
+    )
     check_config(Config(reward=reward))
     from jaxrl.rewards.grade import grade_file
 

@@ -52,7 +52,7 @@ def plan_batches(
 
     mini_batches = np.array_split(np.arange(len(groups)), max(1, min(algorithm.mini_batches, len(groups))))
     if spec.regroup and len(mini_batches) > 1:
-        to_place = [prompt_groups(*packing_arguments(members)) for members in np.arange(len(groups))[:, None]]
+        to_place = [prompt_groups(*packing_arguments(np.array([i]))) for i in range(len(groups))]
         mini_batches = regroup(mini_batches, to_place, spec)
 
     def pack_batch(members: Int[np.ndarray, " groups"]) -> Batch[np.ndarray]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from jaxrl.config import RewardConfig
+from jaxrl.config.values import function_name
 from jaxrl.data.types import Row
 from jaxrl.rewards.building import Builder
 from jaxrl.rewards.grader import RewardFailed
@@ -35,6 +36,7 @@ class Scorer:
         except BaseException:
             self.close()
             raise
+        self.name = function_name(config.name)
         self.needs_answer = self._grader.needs_answer
         self.needs_group = self._grader.needs_group  # If so, call `score_group`, and not `score`.
         self.uses_episode_score = self._grader.uses_episode_score

@@ -11,13 +11,15 @@ import enum
 import functools
 import importlib.util
 import inspect
+import itertools
 import logging
 import numbers
 import re
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -32,12 +34,17 @@ _LIBRARY_FOLDERS = (
     str(Path(__file__).parents[1]),
 )
 _UNSET = object()
+# These reach variables by a name that cannot be followed, or draw from a generator that the whole process shares.
+_HIDDEN_STATE = ("setattr", "globals", "vars", "random")
+_ATTRIBUTES_OF_PYTHONS_OWN = ("__", "_abc_", "_field_defaults")
 
 
 @dataclass
 class Inspection:
     state: list[str] = field(default_factory=list)  # the names of variables that calls may share
     modules: set[str] = field(default_factory=set)  # of the user's code that the reward reaches
+    constants: set[str] = field(default_factory=set)  # the names of the variables that hold such a value now
+    variables: list[Callable[[], object]] = field(default_factory=list)  # Each reads one that the reward reaches.
 
 
 def inspect_reward(function: Callable[..., object] | None, arguments: Mapping[str, object]) -> Inspection:
@@ -46,7 +53,18 @@ def inspect_reward(function: Callable[..., object] | None, arguments: Mapping[st
     for name, value in arguments.items():
         walk.visit(value, f"reward.args.{name}")
     walk.found.state += [where for name, where in walk.attributes if name in walk.assigned_attributes]
+    walk.found.state = list(dict.fromkeys(walk.found.state))
     return walk.found
+
+
+def names_assigned_in(files: Iterable[Path]) -> set[str]:
+    """The globals that the files' functions assign to, and the attributes that anything in them does."""
+    names = set()
+    for file in files:
+        with suppress(OSError, SyntaxError, ValueError):  # It may be no Python source.
+            instructions = _instructions(compile(file.read_bytes(), file, "exec"))
+            names |= {each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "STORE_ATTR")}
+    return names
 
 
 def imported_user_files() -> set[Path]:
@@ -68,7 +86,12 @@ class _Walk:
         self._own_package = (getattr(reward, "__module__", None) or "").partition(".")[0]
 
     def visit(self, value: object, where: str) -> None:
-        if isinstance(value, _CONSTANTS) or id(value) in self._seen:
+        if isinstance(value, logging.Logger) and value.handlers:
+            self.found.state.append(where)
+        if isinstance(value, _CONSTANTS):
+            self.found.constants.add(where.rpartition(".")[2])
+            return
+        if id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, ModuleType):
@@ -94,18 +117,22 @@ class _Walk:
         self._visit_attributes(function, function.__module__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
-                self._visit_variable(cell.cell_contents, name)
+                self._visit_variable(functools.partial(getattr, cell, "cell_contents"), name)
             except ValueError:  # It has no value yet.
                 self.found.state.append(name)
         if self._is_users(function.__globals__.get("__name__")):  # and not a library's wrapper around the user's
-            for instruction in _instructions(code):
+            for instruction, following in itertools.pairwise(_instructions(code)):
                 self._visit_instruction(instruction, function)
+                if (instruction.opname, following.opname) == ("LOAD_GLOBAL", "STORE_ATTR"):  # perhaps a new one
+                    self.found.state.append(f"{instruction.argval}.{following.argval}")
 
     def _visit_instruction(self, instruction: dis.Instruction, function: FunctionType) -> None:
         name = instruction.argval
         match instruction.opname:
+            case "LOAD_GLOBAL" | "LOAD_ATTR" | "LOAD_METHOD" if name in _HIDDEN_STATE:
+                self.found.state.append(name)
             case "LOAD_GLOBAL" if name in function.__globals__ or not hasattr(builtins, name):
-                self._visit_variable(function.__globals__.get(name, _UNSET), name)
+                self._visit_variable(functools.partial(function.__globals__.get, name, _UNSET), name)
             case "STORE_GLOBAL":
                 self.found.state.append(name)
             case "STORE_DEREF" if name in function.__code__.co_freevars:
@@ -115,7 +142,9 @@ class _Walk:
             case "IMPORT_NAME" if not name or self._is_users(name.partition(".")[0]):
                 self.found.state.append(name)  # What a call will import cannot be looked into now.
 
-    def _visit_variable(self, value: object, where: str) -> None:
+    def _visit_variable(self, read: Callable[[], object], where: str) -> None:
+        value = read()
+        self.found.variables.append(read)
         if value is None or value is _UNSET:  # Something is going to set it.
             self.found.state.append(where)
         else:
@@ -126,9 +155,12 @@ class _Walk:
             self.found.modules.add(module)
         for name, value in list(vars(owner).items()):
             is_generated = name in ("__init__", "__repr__") and dataclasses.is_dataclass(owner)
-            if not name.startswith("__") or (isinstance(value, FunctionType) and not is_generated):
+            if not name.startswith(_ATTRIBUTES_OF_PYTHONS_OWN) or (
+                isinstance(value, FunctionType) and not is_generated
+            ):
                 where = f"{owner.__name__}.{name}"
                 self.attributes.append((name, where))
+                self.found.variables.append(functools.partial(vars(owner).get, name))
                 self.visit(value, where)
 
     def _is_defined_by_a_library(self, value: object) -> bool:

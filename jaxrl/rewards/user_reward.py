@@ -17,8 +17,9 @@ from jaxrl.config import RewardConfig
 from jaxrl.config.values import FunctionSpec, function_name
 from jaxrl.errors import UserError
 from jaxrl.rewards.function_runner import LocalRunner
-from jaxrl.rewards.state import imported_user_files, inspect_reward
+from jaxrl.rewards.state import Inspection, imported_user_files, inspect_reward, names_assigned_in
 from jaxrl.rewards.types import Reward, Runner, Scored, Subject
+from jaxrl.rewards.workers.messages import Loaded
 from jaxrl.rewards.workers.pickling import pickle_for_worker
 from jaxrl.rewards.workers.pool import WorkerPool, count_cores
 from jaxrl.rewards.workers.process import WorkerDied
@@ -79,21 +80,22 @@ class _WorkersRunner:
 def _start_pool(
     config: RewardConfig, load: Callable[[], Reward], run: RunOnLoop, other_files: Collection[Path]
 ) -> WorkerPool:
-    pool = WorkerPool(_make_loader(config, load), config.workers or count_cores())
+    pool = WorkerPool(_Copy(config, load).pickled, config.workers or count_cores())
     try:
         try:
             loaded = run(pool.start())
-        except (UserError, WorkerDied, pickle.PickleError) as error:
+        except (UserError, pickle.PickleError) as error:
             raise _NeedsThisProcess(f"a worker cannot load it ({error})") from None
-        if loaded.state and config.workers is None:
-            state = loaded.state[0]
-            if shared := loaded.files & (imported_user_files() | set(other_files)):
-                raise _NeedsThisProcess(f"`{state}` may be shared with other code that uses {min(shared).name}")
+        except WorkerDied as death:
+            raise UserError(f"Cannot load {function_name(config.name)}: its process {death}.") from None
+        if config.workers is None:
+            _refuse_shared_state(loaded, other_files)
+        if config.workers is None and loaded.state:
             pool.size = 1
             log.info(
                 "The reward %s has one worker, because its calls may share `%s`. If not, set reward.workers.",
                 function_name(config.name),
-                state,
+                loaded.state[0],
             )
     except BaseException:
         run(pool.close())
@@ -101,21 +103,39 @@ def _start_pool(
     return pool
 
 
-def _make_loader(config: RewardConfig, load: Callable[[], Reward]) -> Callable[[], bytes]:
-    """Returns what gives the reward as a worker is sent it. Raises if a copy might not do what the original does."""
-    is_file = isinstance(config.name, str)
-    objects = {name: value for name, value in config.args.items() if not _is_setting(value)}
-    found = inspect_reward(None if isinstance(config.name, str) else config.name, objects)
-    if found.state and config.workers is None:
-        raise _NeedsThisProcess(f"your script may share `{found.state[0]}` with it")
-    pickled = partial(pickle_for_worker, load, by_value=found.modules)
-    if not is_file and not found.state:
-        return pickled  # anew for each call, since a script may assign to a number that the function reads
-    try:
-        snapshot = pickled()
-    except pickle.PickleError as error:
-        raise _NeedsThisProcess(f"it cannot be sent to a worker ({error})") from None
-    return lambda: snapshot
+def _refuse_shared_state(loaded: Loaded, other_files: Collection[Path]) -> None:
+    """Raises if the reward uses a file that other code does too, and a variable of it may change."""
+    files_here = imported_user_files() | set(other_files)
+    if shared := loaded.files & files_here:
+        changing = loaded.state or sorted(loaded.constants & names_assigned_in(files_here))
+        if changing:
+            raise _NeedsThisProcess(f"`{changing[0]}` may be shared with other code that uses {min(shared).name}")
+
+
+class _Copy:
+    """The reward as a worker is sent it. Making one raises if it might not do what the original does."""
+
+    def __init__(self, config: RewardConfig, load: Callable[[], Reward]) -> None:
+        self._function = None if isinstance(config.name, str) else config.name
+        self._arguments = {name: value for name, value in config.args.items() if not _is_setting(value)}
+        self._load = load
+        found = inspect_reward(self._function, self._arguments)
+        if found.state and config.workers is None:
+            raise _NeedsThisProcess(f"your script may share `{found.state[0]}` with it")
+        try:
+            self._take(found)
+        except pickle.PickleError as error:
+            raise _NeedsThisProcess(f"it cannot be sent to a worker ({error})") from None
+
+    def pickled(self) -> bytes:
+        """Copies the reward again if the script has assigned to a variable that it reads."""
+        if any(read() is not value for read, value in self._variables):
+            self._take(inspect_reward(self._function, self._arguments))
+        return self._pickled
+
+    def _take(self, found: Inspection) -> None:
+        self._pickled = pickle_for_worker(self._load, by_value=found.modules)
+        self._variables = [(read, read()) for read in found.variables]
 
 
 def _is_setting(value: object) -> bool:

@@ -4,11 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-import numpy as np
-
 from jaxrl.config import Config
 from jaxrl.errors import UserError
-from jaxrl.losses import is_informative
 from jaxrl.rollout.draws import Draws
 from jaxrl.rollout.groups import TaskRunners
 from jaxrl.rollout.mixture import Mixture, SavedMixture
@@ -55,7 +52,7 @@ class Collection:
         if group.errors or group.failures:
             self.failed.append(group.without_routes())
             return True
-        if dynamic_sampling and not is_informative(np.array(group.correct)):
+        if dynamic_sampling and len(set(group.correct)) == 1:
             self.uniform.append(group.without_routes())
             return True
         return False

@@ -17,8 +17,8 @@ from jaxrl.trainer.trainer import Trainer
 log = logging.getLogger("jaxrl")
 
 _POLL_SECONDS = 0.2
-_SECONDS_TO_SAVE = 1  # that the loop has to be blocked for, before this saves
-_SECONDS_TO_EXIT = 3  # and then, before this ends the process
+_SECONDS_BLOCKED_BEFORE_SAVING = 1
+_SECONDS_BLOCKED_BEFORE_EXITING = 3  # after the save
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def stopping_when_blocked(trainer: Trainer, loop: EventLoop) -> Iterator[None]:
 
     def watch() -> None:
         while not ended.wait(_POLL_SECONDS):
-            if trainer.hosts.stop_signal and loop.is_blocked_for(_SECONDS_TO_SAVE):
+            if trainer.hosts.stop_signal and loop.is_blocked_for(_SECONDS_BLOCKED_BEFORE_SAVING):
                 _save_and_exit(trainer, loop)
 
     watcher = threading.Thread(target=watch, name="jaxrl-stop", daemon=True)
@@ -48,7 +48,7 @@ def _save_and_exit(trainer: Trainer, loop: EventLoop) -> None:
     except Exception as error:
         stop = Stopped(f"Error: {error}")
     # At a prompt, an exit would lose the user's variables, and a second Ctrl-C interrupts the call.
-    if not loop.is_blocked_for(_SECONDS_TO_EXIT) or hasattr(sys, "ps1"):
+    if not loop.is_blocked_for(_SECONDS_BLOCKED_BEFORE_EXITING) or hasattr(sys, "ps1"):
         return
     log.warning("A call is blocking the event loop. Give such calls to asyncio.to_thread:\n%s", loop.current_call())
     trainer.hosts.end_run(stop)

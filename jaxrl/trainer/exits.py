@@ -20,10 +20,10 @@ def reporting_sudden_exits() -> Iterator[None]:
     own_process = os.getpid()
 
     def exit_now(status: int) -> NoReturn:
-        if status == 0 and os.getpid() == own_process and os._exit is exit_now:  # A forked child ends this way.
+        if status % 256 == 0 and os.getpid() == own_process and os._exit is exit_now:  # A forked child ends this way.
             caller = sys._getframe(1)
             place = f"{caller.f_code.co_filename}, line {caller.f_lineno}"
-            print(f"Error: os._exit(0) ended the run early ({place}).", file=sys.stderr, flush=True)
+            print(f"Error: os._exit({status}) ended the run early ({place}).", file=sys.stderr, flush=True)
             status = 1
         real_exit(status)
 

@@ -11,13 +11,13 @@ from jaxrl.config.tasks import entry_of, held_out_configs, task_configs
 from jaxrl.config.values import is_user_function
 from jaxrl.data.prompts import PromptRenderer
 from jaxrl.errors import naming
+from jaxrl.rewards.building import user_files
 from jaxrl.rewards.scoring import Scorer
 from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.episodes import episode_kind
 from jaxrl.rollout.groups import GroupRunner
 from jaxrl.rollout.types import Episode
 from jaxrl.samplers.types import Sampler, Sampling
-from jaxrl.user_code import file_of
 
 if TYPE_CHECKING:  # slow to import
     from transformers import PreTrainedTokenizerBase
@@ -101,8 +101,7 @@ class _Scorers:
         for other, scorer in self._started:
             if _is_same(reward, other):
                 return scorer
-        others = [other.name for other in self._rewards if not _is_same(reward, other)]
-        files = [file for name in others if is_user_function(name) and (file := file_of(name))]
+        files = [file for other in self._rewards if not _is_same(reward, other) for file in user_files(other)]
         scorer = self._cleanup.enter_context(closing(Scorer(reward, files)))
         self._started.append((reward, scorer))
         return scorer

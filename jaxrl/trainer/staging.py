@@ -19,7 +19,10 @@ _PACKED_AHEAD = 3  # mini-batches; with routes, each can be gigabytes
 async def stage_batches(
     packers: Sequence[PackBatch], worker: Remote[Worker], shards_of_hosts: Sequence[Sequence[int]], layout: Layout
 ) -> list[Batch[np.ndarray]]:
-    """Packs each mini-batch, and sends every host its rows. Returns them without routes, for the metrics."""
+    """Packs each mini-batch, and sends every host its rows. Returns them without routes, for the metrics.
+
+    It blocks while it waits for the packing, so give it an event loop of its own.
+    """
 
     def prepare(pack: PackBatch) -> tuple[Batch[np.ndarray], list[Batch[np.ndarray]]]:
         batch = pack()

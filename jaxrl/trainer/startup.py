@@ -122,7 +122,7 @@ def _build_trainer(
     loop.run(hosts.worker.call(Worker.finish_loading, engine.embedded, packing.capacity))
     is_logged = run.roll_back()
     if engine.probe:
-        loop.run(engine.probe(problems, packing, run.step))
+        loop.run(engine.probe(next(iter(tasks.values())).problems, packing, run.step))
 
     sampler = engine.sampler
     sources = {name: task.source for name, task in tasks.items()}

@@ -11,6 +11,7 @@ from jaxrl.config.tasks import task_weights
 from jaxrl.config.values import DataSource, is_generator
 from jaxrl.data.generated import HELD_OUT_ROWS, GeneratedProblems, held_out_rows
 from jaxrl.data.problems import load_problems
+from jaxrl.data.sources import source_name
 from jaxrl.data.store import Problems
 from jaxrl.data.types import Problem
 from jaxrl.errors import naming
@@ -107,7 +108,7 @@ def _load(
     report: bool = True,
 ) -> Problems:
     with naming(harness.entry):
-        return load_problems(
+        problems = load_problems(
             source,
             split,
             harness.config.data,
@@ -116,3 +117,8 @@ def _load(
             setting=setting,
             report=report,
         )
+    if check_row := harness.scorer.check_row:
+        for problem in problems:
+            with naming(f"{source_name(source, setting)}, row {problem.index}"):
+                check_row(problem.row)
+    return problems

@@ -68,6 +68,9 @@ def test_code_and_constants_are_no_state(tmp_path):
         ("import tally_a\ndef reward(r):\n tally_a.total += 1", "tally_a.total"),
         ("from tally_b import count\nreward = lambda r: count()", "total"),
         ("def reward(r):\n import tally_c", "tally_c"),
+        ("def reward(r):\n if not hasattr(reward, 'seen'): reward.seen = set()", "reward.seen"),
+        ("import numpy\nnumpy.random.seed(0)\nreward = lambda r: numpy.random.rand()", "random"),
+        ("n = 0\ndef reward(r): globals()['n'] += 1", "globals"),
     ],
 )
 def test_each_way_to_keep_state_is_found(tmp_path, code, name):

@@ -28,7 +28,7 @@ SCALE = 2
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
     monkeypatch.setattr("jaxrl.rewards.user_reward.count_cores", lambda: 2)
-    monkeypatch.setattr("jaxrl.rewards.workers.pool._FROZEN_SECONDS", 1.0)
+    monkeypatch.setattr("jaxrl.rewards.workers.pool._GRACE_SECONDS", 1.0)
 
 
 def texts(*items):
@@ -72,7 +72,9 @@ def test_there_is_a_worker_for_each_core_and_each_runs_many_calls_at_once(user_s
             return os.getpid()
     """
     scorer = user_scorer(code, retries=0)
-    pids = {score.reward for score in score_all(scorer, texts(*map(str, range(12))))}
+    pids = set()
+    while len(pids) < 2:  # The second takes a moment to start.
+        pids |= {score.reward for score in score_all(scorer, texts(*map(str, range(12))))}
     assert len(pids - {os.getpid()}) == 2
     scorer.close()
     assert all(map(has_ended, pids))
@@ -161,8 +163,59 @@ def test_a_later_worker_runs_the_file_as_it_was_at_the_start(user_scorer, score_
 
 def test_a_file_that_can_be_loaded_only_once_keeps_one_worker(user_scorer, score_all, tmp_path, caplog):
     scorer = user_scorer(f"open('{tmp_path}/lock', 'x').close()\nreward = lambda r: 1", retries=0)
-    assert score_all(scorer, texts("a", "b", "c")) == [Score(1, True, {})] * 3
-    assert "stays in 1 worker(s)" in caplog.text
+    while "stays in 1 worker(s)" not in caplog.text:
+        assert score_all(scorer, texts("a", "b", "c")) == [Score(1, True, {})] * 3
+
+
+def test_a_worker_that_never_loads_holds_up_no_call(user_scorer, score_all, tmp_path):
+    code = f"import fcntl\nlock = open('{tmp_path}/lock', 'w')\nfcntl.flock(lock, fcntl.LOCK_EX)\nreward = lambda r: 1"
+    assert score_all(user_scorer(code), texts(*"abcdefgh")) == [Score(1, True, {})] * 8
+
+
+def test_a_file_that_ends_its_process_as_it_loads_is_refused(user_scorer):
+    with pytest.raises(UserError, match="its process exited with status 0"):
+        user_scorer("import os\nos._exit(0)")
+
+
+def test_the_calls_beside_a_crash_are_not_run_again_one_by_one(user_scorer, score_all):
+    code = """
+        import asyncio, os
+        RUNNING = []
+        async def reward(response):
+            RUNNING.append(1)
+            await asyncio.sleep(0.05)
+            company = os._exit(1) if response.text else len(RUNNING)
+            await asyncio.sleep(0.05)
+            RUNNING.pop()
+            return company
+    """
+    crashed, *scores = score_all(user_scorer(code, retries=0), texts("crash", *[""] * 31))
+    assert isinstance(crashed, RewardFailed)
+    assert max(score.reward for score in scores) == 8
+
+
+def test_a_number_that_an_episode_changes_stays_in_this_process(score_all, tmp_path):
+    (tmp_path / "ramp.py").write_text(
+        "played = 0\ndef play():\n global played\n played += 1\nreward = lambda r: played"
+    )
+    play = load_function(f"{tmp_path}/ramp.py:play")
+    with contextlib.closing(Scorer(RewardConfig(f"{tmp_path}/ramp.py:reward"))) as scorer:
+        play()
+        assert score_all(scorer, texts(""))[0].reward == 1
+
+
+def test_a_rewards_programs_get_the_trainers_environment_and_end_with_its_worker(user_scorer, score_all, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    code = """
+        import os, subprocess
+        def reward(response):
+            program = subprocess.Popen(["sleep", "600"]).pid
+            return {"reward": "PYTHONHASHSEED" not in os.environ, "worker": os.getpid(), "program": program}
+    """
+    monkeypatch.setattr("jaxrl.rewards.workers.process.os.killpg", lambda *_: None)  # as when the trainer is killed
+    [score] = score_all(user_scorer(code), texts(""))
+    os.kill(int(score.parts["worker"]), 9)
+    assert score.correct and has_ended(score.parts["program"])
 
 
 def test_closing_lets_a_worker_flush_its_files(user_scorer, score_all, tmp_path):

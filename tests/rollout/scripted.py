@@ -46,6 +46,7 @@ def saying(chat, *turns):
 
 
 class SumScorer:
+    name = "sum"
     needs_answer = needs_group = uses_episode_score = False
 
     async def score(self, response):

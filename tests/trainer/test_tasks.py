@@ -71,7 +71,7 @@ def test_each_task_has_its_own_data_episode_reward_and_length(tiny_folder, task,
     for line, name in itertools.product(lines[1:], of):
         own = [record for record in of[name] if record["step"] == line["step"]]
         rewards = [record["reward"] for record in own if "reward" in record]
-        assert line[f"task/{name}/reward"] == pytest.approx(sum(rewards) / len(rewards))
+        assert line[f"task/{name}/reward"] == (pytest.approx(sum(rewards) / len(rewards)) if rewards else None)
         assert line[f"task/{name}/groups"] == sum(record["status"] == "trained" for record in own) / 8
     last = lines[-1]
     assert (last["eval/short/reward_mean"], last["eval/short/length"]) == (7, 1)

@@ -2,9 +2,12 @@
 
 import asyncio
 import ctypes
+import inspect
+import os
 import pickle
 import signal
 import socket
+import subprocess
 import sys
 
 from jaxrl.errors import UserError
@@ -21,6 +24,7 @@ def main() -> None:
     if sys.platform == "linux":
         # Stuck inside one huge multiplication, Python would never see the socket close.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _end_group_with_this_process()
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
     # Not `asyncio.run`, since the reward's file may use that itself as it loads, which it does between turns.
@@ -28,6 +32,15 @@ def main() -> None:
     server = _Server(*loop.run_until_complete(asyncio.open_connection(sock=connection)))
     while load := loop.run_until_complete(server.serve_calls()):
         server.load(load)
+
+
+def _end_group_with_this_process() -> None:
+    """Leaves a shell that kills whatever the reward has started, as soon as this process ends in any way."""
+    read_end, write_end = os.pipe()
+    subprocess.Popen(["/bin/sh", "-c", "read line; kill -9 0"], stdin=read_end, stdout=subprocess.DEVNULL)
+    os.close(read_end)
+    # A forked child must not keep the pipe open. Closing it there would close another file in that child's own forks.
+    os.register_at_fork(after_in_child=lambda: os.dup2(0, write_end, inheritable=False))
 
 
 class _Server:
@@ -46,7 +59,7 @@ class _Server:
                     return message
                 case Call(request):
                     self._calls[request] = asyncio.create_task(self._call(message))
-                case Cancel(request) if request in self._calls:
+                case Cancel(request) if request in self._calls and self._is_async():
                     self._calls.pop(request).cancel()
                     send(self._writer, Reply(request, error=RuntimeError("cancelled")))
         for call in self._calls.values():
@@ -56,15 +69,22 @@ class _Server:
 
     def load(self, message: Load) -> None:
         sys.path[:] = message.import_path
+        os.environ.clear()
+        os.environ.update(message.environment, JAX_PLATFORMS="cpu")  # The accelerators are the trainer's.
         try:
             reward: Reward = pickle.loads(message.loader)()
-            reply = Reply(message.request, Loaded(inspect_reward(reward.function, {}).state, imported_user_files()))
+            found = inspect_reward(reward.function, {})
+            reply = Reply(message.request, Loaded(found.state, imported_user_files(), found.constants))
             self._reward = reward
         except UserError as error:
             reply = Reply(message.request, error=error)
         except Exception as error:
             reply = Reply(message.request, error=UserError(describe_error(error, None)))
         send(self._writer, reply)
+
+    def _is_async(self) -> bool:
+        """A plain function cannot be cancelled. Its call goes on, so that the trainer sees whether it hangs."""
+        return self._reward is not None and inspect.iscoroutinefunction(self._reward.function)
 
     async def _call(self, call: Call) -> None:
         assert self._reward

@@ -15,12 +15,14 @@ class Load:
     request: int
     loader: bytes  # a pickled function that returns a `Reward`
     import_path: list[str]
+    environment: dict[str, str]  # the trainer's, for the programs that the reward runs
 
 
 @dataclass(frozen=True)
 class Loaded:
     state: list[str]  # the variables that the reward's calls may share
     files: set[Path]  # of the user's that the worker has imported
+    constants: set[str]  # the names of the numbers and the like that the reward reads
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,16 @@ import io
 import marshal
 import pickle
 import sys
+import threading
 from collections.abc import Iterable
+from contextlib import ExitStack
 from types import CodeType
 
 import cloudpickle
 
 from jaxrl.user_code import describe_error
+
+_registry_lock = threading.Lock()  # cloudpickle has one list of modules to send by value
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -24,16 +28,13 @@ def pickle_for_worker(value: object, by_value: Iterable[str] = ()) -> bytes:
 
     A function of the modules `by_value` goes with its variables as they are now, and not as a name to import.
     """
-    registered = cloudpickle.list_registry_pickle_by_value()
-    modules = [sys.modules[name] for name in by_value if name in sys.modules and name not in registered]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
-    try:
+    with _registry_lock, ExitStack() as registrations:
+        for name in {name for name in by_value if name in sys.modules} - cloudpickle.list_registry_pickle_by_value():
+            cloudpickle.register_pickle_by_value(sys.modules[name])
+            registrations.callback(cloudpickle.unregister_pickle_by_value, sys.modules[name])
         buffer = io.BytesIO()
-        _Pickler(buffer).dump(value)
+        try:
+            _Pickler(buffer).dump(value)
+        except Exception as error:
+            raise pickle.PicklingError(describe_error(error, None)) from None
         return buffer.getvalue()
-    except Exception as error:
-        raise pickle.PicklingError(describe_error(error, None)) from None
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)

@@ -47,14 +47,15 @@ class WorkerProcess:
         """Has the worker load a reward, unless that is the one that it has. Raises UserError if it cannot."""
         if not self._loaded or loader != self._loader:
             self._loader = loader
-            self._loaded = asyncio.create_task(self._request(Load(next(self._requests), loader, sys.path)))
+            self._loaded = asyncio.create_task(
+                self._request(Load(next(self._requests), loader, sys.path, dict(os.environ)))
+            )
         return cast(Loaded, await asyncio.shield(self._loaded))
 
-    async def call(self, response: bytes, timeout: float, cancelled: asyncio.Future[None] | None) -> Scored:
-        """Returns or raises what `FunctionRunner.call` does in the worker. `cancelled` asks it to give the call up."""
+    async def call(self, response: bytes, timeout: float, cancelled: asyncio.Future[None]) -> Scored:
+        """Returns or raises what `FunctionRunner.call` does in the worker. `cancelled` cancels an `async` call."""
         request = next(self._requests)
-        if cancelled:
-            cancelled.add_done_callback(lambda _: self._send(Cancel(request)))
+        cancelled.add_done_callback(lambda _: self._send(Cancel(request)))
         return cast(Scored, await self._request(Call(request, response, timeout)))
 
     def kill(self) -> None:
@@ -129,12 +130,10 @@ async def _spawn(connection: socket.socket) -> Process:
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), package_root])),
         "PYTHONHASHSEED": "0",  # so that sets, such as SymPy's, have one order in every worker and every run
-        "PYTHONUNBUFFERED": "1",
-        "PYTHONFAULTHANDLER": "1",  # A crash prints the line at fault.
-        "JAX_PLATFORMS": "cpu",  # The accelerators are the trainer's.
     }
     return await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "jaxrl.rewards.workers.child", str(connection.fileno())),
+        *(sys.executable, "-P", "-u", "-X", "faulthandler"),  # With that, a crash prints the line at fault.
+        *("-m", "jaxrl.rewards.workers.child", str(connection.fileno())),
         stdin=DEVNULL,
         pass_fds=[connection.fileno()],
         env=environment,

@@ -5,11 +5,12 @@ To add one, write its file and add its name to the values of `RolloutConfig.engi
 """
 
 import importlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 from jaxrl.config import Config
+from jaxrl.data.types import Problem
 from jaxrl.hosts.remote import Remote
 from jaxrl.learner.packing import PackingSpec
 from jaxrl.rollout.collection import Collector

@@ -57,7 +57,7 @@ async def _start(config: Config, launch: Launch | None, needs: EngineNeeds, clea
     if launch:
         logs = _server_logs(config.run_dir, training=needs.training)
         log.info("Starting %d SGLang server(s). Logs: %s", config.sglang.replicas, logs)
-        servers = LocalServers(launch, base.pretrained.folder.resolve(), needs.longest_sequence, logs)
+        servers = LocalServers(launch, base.folder_for_servers(), needs.longest_sequence, logs)
         urls = cleanup.enter_context(servers).urls
     else:
         urls = Listing(config.rollout.urls, config.rollout.urls_file)
