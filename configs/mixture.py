@@ -20,9 +20,9 @@ WORDS = (
 )
 
 
-def last_word_row(seed: int) -> dict[str, str]:
-    words = random.Random(seed).sample(WORDS, 4)
-    return {"question": f"Which word comes last: {', '.join(words)}?", "answer": words[-1]}
+def first_word_row(seed: int) -> dict[str, str]:
+    words = random.Random(seed).sample(WORDS, 3)
+    return {"question": f"What is the first word in this list: {', '.join(words)}?", "answer": words[0]}
 
 
 def names_only_that_word(response: Response) -> float:
@@ -35,14 +35,13 @@ def get_config() -> Config:
     config = load_config("dapo")
     assert isinstance(config, Config)
     config.run_dir = "runs/mixture"
-    config.steps = 20
     config.rollout.prompts_per_step = 5
     config.tasks = {
         "arithmetic": {"weight": 3},
-        "last_word": {
+        "first_word": {
             "weight": 2,
-            "train": last_word_row,
-            "eval": last_word_row,
+            "train": first_word_row,
+            "eval": first_word_row,
             "reward": names_only_that_word,
             "max_prompt_tokens": 64,
         },
