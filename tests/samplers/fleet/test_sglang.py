@@ -27,6 +27,7 @@ from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang import ADMIN_KEY_VARIABLE
 from jaxrl_sglang.store import Store, new_version
 from tests import tiny, tiny_runs
+from tests.soak import Soak
 
 pytestmark = [pytest.mark.slow, pytest.mark.sglang]
 
@@ -466,3 +467,10 @@ def test_a_started_server_is_killed_while_syncing_and_while_generating_and_rejoi
     assert max(column(tmp_path, "mismatch/max_logprob_gap")) < 1e-3
     assert_each_draw_settled_once(tmp_path, 4)
     assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_a_short_soak_settles_every_draw_once(dense, tmp_path):
+    """It comes last, since it kills the shared server."""
+    soak = Soak(tmp_path / "soak", dense.model, dense.process, dense.model.parent / "servers/node.txt", staleness=2)
+    audit = soak.run(["worker", "server", "trainer", "worker"])
+    assert audit["kills"] == {"worker": 2, "server": 1, "trainer": 1}
