@@ -91,6 +91,8 @@ class GroupRunner:
                     trajectory = await self._within_timeout(self.episode(turns, problem))
         except EpisodeFailed as error:
             return error.with_traceback(None)  # A traceback would keep the episode's sequences alive.
+        if trajectory.prompt is not None:
+            problem = replace(problem, messages=trajectory.prompt)
         return _Played(problem, trajectory, draw=key[-2], sample=key[-1])
 
     async def _within_timeout(self, episode: Awaitable[Trajectory]) -> Trajectory:

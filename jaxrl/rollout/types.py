@@ -30,6 +30,7 @@ class Trajectory:
     sequences: tuple[Sequence, ...]
     shown: np.ndarray | None = None  # the tokens that the reward sees, if not the last response
     score: Score | None = None  # if the episode knows it
+    prompt: list[Message] | None = None  # what the model was shown in place of the problem's messages
 
     @property
     def length(self) -> int:

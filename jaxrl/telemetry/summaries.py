@@ -184,6 +184,8 @@ def _attempt_record(attempt: Attempt, answer: str, tokenizer: "PreTrainedTokeniz
         "finish_reason": trajectory.sequences[-1].finish_reason,
         "versions": trajectory.versions,
     }
+    if trajectory.prompt is not None:
+        record["prompt"] = text_of(tokenizer, trajectory.sequences[0].prompt)
     if score := attempt.score:
         record |= {"reward": score.reward, "correct": score.correct, "parts": score.parts}
         if score.turn_rewards:
