@@ -1,7 +1,9 @@
 """Tests run on 16 CPU devices. With JAX_PLATFORMS=cuda, the parity tests run on a GPU instead."""
 
+import gc
 import logging
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -13,11 +15,16 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 if os.environ["JAX_PLATFORMS"] == "cpu":
     # Tiny models spend their time compiling.
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    if version("jaxlib").startswith("0.10."):
+        # The older code generator takes half the time. JAX 0.12 has only the default one, and rejects this flag.
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 import jax
 
 from tests import typechecks
 
+# Importing and tracing make millions of objects that live on, and the collector would keep looking through them.
+gc.set_threshold(20_000)
 typechecks.install()
 jax.config.update("jax_num_cpu_devices", 16)
 if os.environ["JAX_PLATFORMS"] != "cpu":
@@ -32,10 +39,20 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def compile_cache(tmp_path_factory):
-    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("xla")))
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+    """One for all workers and the processes that they start, which keeps even the smallest programs."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(shared / "xla"))
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", folder)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts():
+    """A fixture, because pytest's workers would inherit a path set on import, and lose torch."""
+    folders = [str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
 
 
 @pytest.fixture(autouse=True)

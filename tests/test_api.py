@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import json
 import logging
 import signal
@@ -127,6 +128,7 @@ def test_ctrl_c_saves_and_raises_and_the_same_process_resumes(configure, trained
 
 def test_a_second_ctrl_c_in_a_notebook_ends_only_the_run(configure, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
+    gc.collect()
     before, threads = len(jax.live_arrays()), threading.enumerate()
     with pytest.raises(KeyboardInterrupt), jaxrl.open_run(configure(tmp_path)):
         signal.raise_signal(signal.SIGINT)

@@ -24,7 +24,7 @@ def two_devices():
 @pytest.fixture(scope="module")
 def run(tiny_folder, task):
     return lambda run_dir, *more, command="train", **changes: cli.main(
-        [command, *tiny_runs.flags(tiny_folder, task, run_dir, **changes), *more]
+        [command, *tiny_runs.flags(tiny_folder, task, run_dir, rollout__slots=16, **changes), *more]
     )
 
 

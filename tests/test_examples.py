@@ -48,7 +48,7 @@ def test_a_killed_loop_of_ones_own_resumes_exactly(tiny_folder, task, tmp_path):
 
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     run_example("own_loop.py", flags(whole))
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": str(tiny_runs.ROOT)}
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "PYTHONPATH": tiny_runs.python_path()}
     command = [sys.executable, EXAMPLES / "own_loop.py", *flags(killed)]
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:

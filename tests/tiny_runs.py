@@ -47,7 +47,7 @@ def flags(model, task, run_dir, **changes):
         "data.eval": task / "test.csv",
         "reward.name": f"{task / 'reward.py'}:digits",
         "rollout.max_new_tokens": 8,
-        "rollout.slots": 16,
+        "rollout.slots": 8,  # with more, decoding compiles for several widths
         "optimizer.learning_rate": 5e-3,
         "eval.every": 2,
         "eval.samples_per_prompt": 4,
@@ -63,8 +63,13 @@ def on_devices(count):
     return mock.patch.object(jax, "devices", lambda *_: devices)
 
 
+def python_path():
+    """For a process that should import this checkout, wherever it starts."""
+    return os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+
+
 def start(arguments, devices=1, cwd=ROOT):
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": python_path()}
     command = [sys.executable, "-m", "jaxrl.main", *arguments]
     return subprocess.Popen(command, cwd=cwd, env=environment, stderr=subprocess.PIPE, text=True)
 

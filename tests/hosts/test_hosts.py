@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 TIMEOUT = 120
 OPTIONS = {
     "mesh__expert": 2,
+    "rollout__slots": 32,  # few passes, since each crosses between the hosts many times
     "algorithm__routing_replay": True,
     "optimizer__schedule": "constant",
     "optimizer__eps": 1e-4,
@@ -47,17 +48,28 @@ def start_hosts(tiny_moe_folder, task, tmp_path):
         process.kill()
 
 
-def test_two_hosts_train_stop_die_and_resume_to_the_result_of_one(start_hosts, tiny_moe_folder, task, tmp_path):
+def test_two_hosts_train_stall_stop_die_and_resume_to_the_result_of_one(start_hosts, tiny_moe_folder, task, tmp_path):
     def reach(step, process):
         tiny_runs.wait_until((two / "trajectories" / f"step_{step:06d}.jsonl").exists, process)
 
-    one, two, steps = tmp_path / "one", tmp_path / "two", 8
+    def logged():
+        return len(list((two / "trajectories").glob("step*")))
+
+    one, two, steps = tmp_path / "one", tmp_path / "two", 10
+    leader, follower = start_hosts(steps=steps, hosts__timeout=20)
+    tiny_runs.wait_until((two / "checkpoints" / "2").exists, leader)
+    follower.send_signal(signal.SIGSTOP)
+    message = tiny_runs.finish(leader, 1).partition("Error: ")[2]
+    assert "Host 1" in message and "hosts.timeout" in message
+    follower.kill()
+
+    done = logged()
     leader, follower = start_hosts(steps=steps)
-    reach(1, leader)
+    reach(done + 1, leader)
     follower.send_signal(signal.SIGTERM)
     assert all("Stopped after step" in tiny_runs.finish(process, 143) for process in (leader, follower))
 
-    done = len(list((two / "trajectories").glob("step*")))
+    done = logged()
     leader, follower = start_hosts(steps=steps)
     reach(done + 2, leader)
     follower.kill()
@@ -80,14 +92,6 @@ def test_the_leaders_death_ends_the_others(start_hosts, tmp_path):
     errors = follower.communicate(timeout=TIMEOUT)[1]
     # Host 0 takes JAX's coordinator with it, and JAX's own message may then come first.
     assert follower.returncode != 0 and ("Error: Host 0" in errors or "another task died" in errors), errors
-
-
-def test_a_stalled_host_is_named(start_hosts, tmp_path):
-    leader, follower = start_hosts(steps=1000, hosts__timeout=20)
-    tiny_runs.wait_until((tmp_path / "two" / "config.json").exists, leader)
-    follower.send_signal(signal.SIGSTOP)
-    message = tiny_runs.finish(leader, 1).partition("Error: ")[2]
-    assert "Host 1" in message and "hosts.timeout" in message
 
 
 def test_a_host_that_never_starts_is_named(start_hosts):
@@ -119,8 +123,9 @@ print(json.dumps([run.is_leader, evaluation, jaxrl.train(config)]))
 def test_one_script_on_both_hosts_runs_its_own_loop_and_then_trains_on(tiny_folder, task, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         hosts = {"hosts__coordinator": f"127.0.0.1:{probe.getsockname()[1]}", "hosts__count": 2}
+    hosts["hosts__timeout"] = TIMEOUT
     options = {"stdout": subprocess.PIPE, "cwd": tiny_runs.ROOT, "env": os.environ | {"JAX_NUM_CPU_DEVICES": "1"}}
-    flags = tiny_runs.flags(tiny_folder, task, tmp_path, steps=2, hosts__timeout=TIMEOUT, **hosts)[1:]
+    flags = tiny_runs.flags(tiny_folder, task, tmp_path, steps=2, rollout__slots=16, **hosts)[1:]
     commands = [[sys.executable, "-c", SCRIPT, *flags, f"--config.hosts.index={index}"] for index in (0, 1)]
     processes = [subprocess.Popen(command, **options) for command in commands]
     try:

@@ -50,7 +50,8 @@ def write_project(folder, model):
 def make_python(folder):
     """It has our dependencies, but not jaxrl, and takes the user's requirements itself."""
     venv.create(folder, clear=True, symlinks=True)
-    (next(folder.glob("lib/*/site-packages")) / "ours.pth").write_text(sysconfig.get_path("purelib"))
+    paths = [str(tiny_runs.ROOT / "tests" / "startup"), sysconfig.get_path("purelib")]
+    (next(folder.glob("lib/*/site-packages")) / "ours.pth").write_text("\n".join(paths))
     return folder / "bin" / "python"
 
 
