@@ -19,6 +19,8 @@ from jaxrl.data.types import Problem
 from jaxrl.learner.batches import make_batches
 from jaxrl.models.checkpoints.files import small_files
 from jaxrl.models.checkpoints.reader import architecture_of
+from jaxrl.config import DataConfig
+from jaxrl.data.prompts import PromptRenderer
 from jaxrl.planning import shapes
 from jaxrl.rewards.scoring import Scorer
 from jaxrl.rollout.chat import Chat
@@ -103,7 +105,8 @@ class Bench:
         config, seconds = self.config, {}
         config.rollout.prompts_per_step = prompts
         problems, responses = zip(*map(self.draw, range(prompts)), strict=True)
-        sampler, chat, sampling = Replay(list(responses)), Chat(self.tokenizer, None), Sampling(self.length)
+        sampler, sampling = Replay(list(responses)), Sampling(self.length)
+        chat = Chat(self.tokenizer, PromptRenderer(DataConfig(chat=False), self.tokenizer))
         runner = GroupRunner(sampler, self.scorer, chat, sampling, SAMPLES, concurrency=config.reward.concurrency)
         spec = shapes.packing_spec(config, self.model, LONGEST_PROMPT)
         make_batches([], 1, config, spec)  # a run compiles the advantages once

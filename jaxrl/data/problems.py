@@ -13,11 +13,13 @@ import numpy as np
 from jaxrl.config import DataConfig
 from jaxrl.config.values import DataSource
 from jaxrl.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, find_column, read_cell, read_label, require_column
+from jaxrl.data.messages import for_template
 from jaxrl.data.prompts import PromptRenderer, read_messages
 from jaxrl.data.repeats import MAX_EXAMPLES, PromptIndex, list_examples
+from jaxrl.data.row_tools import read_row_tools
 from jaxrl.data.sources import read_rows, source_name
 from jaxrl.data.store import Problems
-from jaxrl.data.types import PlacedRows, Problem, Row
+from jaxrl.data.types import Message, PlacedRows, Problem, Row, ToolSchema
 from jaxrl.errors import UserError
 
 if TYPE_CHECKING:
@@ -41,12 +43,14 @@ def load_problems(
     needs_answer: bool | None = True,
     setting: str | None = None,
     report: bool = True,
+    tools: Sequence[ToolSchema] | None = (),
 ) -> Problems:
     """Reads, renders and tokenises a source's rows, and logs what was kept and dropped.
 
     `split` is the default for data sets and the built-in task. `needs_answer=False` keeps rows with no label, and
     None does so if there is no column for one. `report=False` logs nothing, and allows that no problem is left.
     Messages call rows in memory by `setting`, the key that holds them: by default `data.train` or `data.eval`.
+    `tools` are those that the episode can run. None renders rows as jaxrl did before it had function calling.
     """
     setting = setting or ("data.train" if split == "train" else "data.eval")
     name = source_name(source, setting)
@@ -61,7 +65,7 @@ def load_problems(
     prompt_column = require_column(first_row, prompt_names, place, "Name the prompt's with data.prompt_key.")
     if needs_answer is None:
         needs_answer = find_column(first_row, answer_names) is not None
-    loader = _Loader(name, renderer, config.max_prompt_tokens, needs_answer)
+    loader = _Loader(name, renderer, config.max_prompt_tokens, needs_answer, tools)
     if needs_answer or keys.answer_key:
         require_column(first_row, answer_names, place, "Name the label's with data.answer_key.")
     columns = _Columns(prompt_column, find_column(first_row, answer_names), answer_names)
@@ -72,6 +76,7 @@ def load_problems(
         raise UserError(
             f"Cannot keep the problems of {name} in {tempfile.gettempdir()}: {error}. Set TMPDIR to another folder."
         ) from None
+    problems.has_tools = loader.has_tools
     problems.dropped = loader.too_long_count
     if report:
         loader.report(problems, columns)
@@ -92,6 +97,8 @@ class _RenderedRow(NamedTuple):
     prompt: str
     answer: str
     row: Row
+    messages: list[Message]
+    tools: list[ToolSchema]
 
 
 @dataclass
@@ -110,8 +117,17 @@ class _Tally:
 class _Loader:
     """Makes problems in one pass over a source, and counts what the report needs."""
 
-    def __init__(self, name: str, renderer: PromptRenderer, max_prompt_tokens: int, needs_answer: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        renderer: PromptRenderer,
+        max_prompt_tokens: int,
+        needs_answer: bool,
+        tools: Sequence[ToolSchema] | None,
+    ) -> None:
         self.prompts = PromptIndex(name)
+        self.has_tools = False
+        self._tools = tools
         self._name = name
         self._renderer = renderer
         self._max_prompt_tokens = max_prompt_tokens
@@ -119,6 +135,8 @@ class _Loader:
         self._too_long = f"with a prompt longer than data.max_prompt_tokens={max_prompt_tokens}"
         self._dropped: defaultdict[str, _Tally] = defaultdict(_Tally)  # by reason
         self._unlabelled = _Tally()
+        self._without_schemas = _Tally()
+        self._shows_tools: bool | None = None  # known from the first row that has any
 
     @property
     def too_long_count(self) -> int:
@@ -147,11 +165,18 @@ class _Loader:
         unlabelled = self._unlabelled
         if unlabelled.count:
             log.warning(f"{name}: {unlabelled.count:,} row(s) have an empty label, such as {unlabelled.places[0]}.")
+        if self._shows_tools is False:
+            log.warning(f"{name}: the rows have `tools`, but the prompts do not show them. Set data.chat_template.")
+        if (odd := self._without_schemas).count:
+            log.warning(
+                f"{name}: the `tools` of {odd.count:,} row(s) are no list of function schemas, so the model does not "
+                f"see them, such as {odd.places[0]}."
+            )
         self.prompts.warn_of_repeats()
 
     def _render(self, rows: PlacedRows, columns: _Columns) -> Iterator[_RenderedRow]:
         for number, (place, row) in enumerate(rows):
-            messages = read_messages(read_cell(row, columns.prompt, place), place)
+            messages = read_messages(read_cell(row, columns.prompt, place), place, calls_as_written=self._tools is None)
             answer_column = columns.answer or find_column(row, columns.answer_names)
             answer = read_label(row, answer_column, place, required=self._needs_answer)
             if not messages:
@@ -160,14 +185,26 @@ class _Loader:
             if self._needs_answer and not answer:
                 self._drop(place, "with an empty label")
                 continue
-            prompt = self._renderer.render(messages, place)
+            prompt, tools = self._prompt_and_tools(messages, row, place)
             if len(prompt) > self._max_prompt_tokens * _MAX_CHARS_PER_TOKEN:
                 self._drop(place, self._too_long)
                 continue
             _refuse_lone_surrogates(prompt + answer, place)
             if columns.answer and not answer:
                 self._unlabelled.add(place)
-            yield _RenderedRow(number, place, prompt, answer, row)
+            yield _RenderedRow(number, place, prompt, answer, row, self._renderer.with_settings(messages), tools)
+
+    def _prompt_and_tools(self, messages: list[Message], row: Row, place: str) -> tuple[str, list[ToolSchema]]:
+        if self._tools is None:
+            return self._renderer.render(messages, place), []
+        tools = read_row_tools(row, self._tools, place)
+        if tools is None:
+            self._without_schemas.add(place)
+        self.has_tools = self.has_tools or bool(tools) or any("tool_calls" in message for message in messages)
+        prompt = self._renderer.render(for_template(messages), place, tools)
+        if tools and self._shows_tools is None:
+            self._shows_tools = prompt != self._renderer.render(for_template(messages), place)
+        return prompt, tools or []
 
     def _tokenise(self, batch: list[_RenderedRow]) -> Iterator[Problem]:
         encoded = self._renderer.encode([rendered.prompt for rendered in batch])
@@ -178,7 +215,14 @@ class _Loader:
                 self._drop(rendered.place, self._too_long)
             else:
                 self.prompts.add(rendered.number, rendered.prompt, rendered.answer)
-                yield Problem(rendered.number, np.array(tokens, np.int32), rendered.answer, rendered.row)
+                yield Problem(
+                    rendered.number,
+                    np.array(tokens, np.int32),
+                    rendered.answer,
+                    rendered.row,
+                    rendered.messages,
+                    tools=rendered.tools,
+                )
 
     def _drop(self, place: str, reason: str) -> None:
         # The warning names the source once, and separates its examples with commas.

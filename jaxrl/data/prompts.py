@@ -2,12 +2,15 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxrl.config import DataConfig
 from jaxrl.data.cells import as_text
+from jaxrl.data.messages import read_message
+from jaxrl.data.row_tools import without_nulls
+from jaxrl.data.types import Message, ToolSchema
 from jaxrl.errors import UserError
 
 if TYPE_CHECKING:
@@ -16,36 +19,33 @@ if TYPE_CHECKING:
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
-def read_messages(cell: object, place: str) -> list[dict[str, object]]:
-    """A prompt's cell as a list of messages, each with `role` and `content` as text. It is empty if the cell is."""
+def read_messages(cell: object, place: str, *, calls_as_written: bool = False) -> list[Message]:
+    """A prompt's cell as a list of messages in OpenAI's form. It is empty if the cell is."""
     if isinstance(cell, str) and _MESSAGES_AS_TEXT.match(cell):  # The only way for a CSV cell to hold a list.
         try:
             cell = json.loads(cell)
         except (ValueError, RecursionError):
             raise UserError(f"{place}: the prompt looks like a list of messages but is not valid JSON.") from None
-    messages = cell if isinstance(cell, list | dict) else [{"role": "user", "content": as_text(cell, place)}]
-    if not isinstance(messages, list) or not all(map(_is_message, messages)):
-        raise UserError(
-            f"{place}: a prompt must be text, or a list of messages with `role` and `content` as text; "
-            f"got {cell!r:.80}."
-        )
+    written = cell if isinstance(cell, list | dict) else [{"role": "user", "content": as_text(cell, place)}]
+    try:
+        if not isinstance(written, list):
+            raise ValueError(f"got {cell!r:.80}")
+        messages = [read_message(without_nulls(message)) for message in written]
+    except ValueError as error:
+        raise UserError(f"{place}: a prompt must be text, or a list of messages: {error}.") from None
     if not any(message["content"].strip() for message in messages):
         return []
-    roles = [message["role"].strip().lower() for message in messages]
+    roles = [message["role"] for message in messages]
     if roles[-1] == "assistant" or "user" not in roles:
         raise UserError(
             f"{place}: a prompt needs a `user` message and cannot end with the assistant's; its roles are "
             f"{', '.join(roles):.80}. To start every response with some text, set data.prefill."
         )
-    # Arrow fills in a null for each key that only other messages have.
-    return [
-        {key: value for key, value in message.items() if value is not None} | {"role": role}
-        for message, role in zip(messages, roles, strict=True)
-    ]
-
-
-def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("role"), str) and isinstance(value.get("content"), str)
+    if calls_as_written:
+        for message, original in zip(messages, written, strict=True):
+            if original.get("tool_calls") is not None:
+                message["tool_calls"] = original["tool_calls"]
+    return messages
 
 
 class PromptRenderer:
@@ -68,14 +68,28 @@ class PromptRenderer:
         # Some tokenizers name a BOS token that their model never saw at the start of plain text.
         self._adds_bos = tokenizer("a")["input_ids"][0] == self._bos
 
-    def render(self, messages: Sequence[Mapping[str, object]], place: str, tools: list[dict] | None = None) -> str:
-        """The text that the model continues. `place` names the row in an error."""
+    @property
+    def max_prompt_tokens(self) -> int:
+        return self._config.max_prompt_tokens
+
+    @property
+    def template_source(self) -> str:
+        return self._template or str(self._tokenizer.chat_template or "")
+
+    def with_settings(self, messages: Sequence[Message]) -> list[Message]:
+        """The messages with `data.prompt_template` and `data.system_prompt` applied."""
         config = self._config
         chat = [dict(message) for message in messages]
-        question = next(message for message in reversed(chat) if message["role"] == "user")
-        question["content"] = config.prompt_template.replace("{prompt}", str(question["content"]))
+        if question := next((message for message in reversed(chat) if message["role"] == "user"), None):
+            question["content"] = config.prompt_template.replace("{prompt}", str(question["content"]))
         if config.system_prompt and all(message["role"] != "system" for message in chat):
             chat.insert(0, {"role": "system", "content": config.system_prompt})
+        return chat
+
+    def render(self, messages: Sequence[Message], place: str, tools: list[ToolSchema] | None = None) -> str:
+        """The text that the model continues. `place` names the row in an error."""
+        config = self._config
+        chat = self.with_settings(messages)
         if not config.chat:
             return "\n\n".join(str(message["content"]) for message in chat) + config.prefill
         try:

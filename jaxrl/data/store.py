@@ -25,6 +25,7 @@ class Problems(Sequence[Problem]):
         self.prompts = prompts
         self.longest_prompt = 0
         self.dropped = 0  # The number of rows whose prompt was too long.
+        self.has_tools = False  # Whether any row offers a tool or holds a call.
         self._offsets = array("q", [0])  # where each record starts, and where the last one ends
         digest = hashlib.sha256()
         with tempfile.TemporaryFile() as file:
@@ -32,7 +33,8 @@ class Problems(Sequence[Problem]):
                 self.longest_prompt = max(self.longest_prompt, len(problem.tokens))
                 tokens = problem.tokens.astype("<i4").tobytes()
                 digest.update(f"{len(tokens)} {problem.answer!a}".encode() + tokens)
-                size = file.write(pickle.dumps((problem.index, tokens, problem.answer, problem.row)))
+                record = (problem.index, tokens, problem.answer, problem.row, problem.messages, problem.tools)
+                size = file.write(pickle.dumps(record))
                 self._offsets.append(self._offsets[-1] + size)
             file.flush()
             # The mapping outlives the file. An empty file cannot be mapped.
@@ -51,5 +53,5 @@ class Problems(Sequence[Problem]):
         if isinstance(chosen, range):
             return [self[each] for each in chosen]
         record = self._records[self._offsets[chosen] : self._offsets[chosen + 1]]
-        index, tokens, answer, row = pickle.loads(record)
-        return Problem(index, np.frombuffer(tokens, "<i4").astype(np.int32), answer, row)
+        index, tokens, answer, row, messages, tools = pickle.loads(record)
+        return Problem(index, np.frombuffer(tokens, "<i4").astype(np.int32), answer, row, messages, tools=tools)

@@ -12,6 +12,7 @@ from jaxrl.config.tasks import most_prompt_tokens
 from jaxrl.config.values import DataSource, is_generator
 from jaxrl.data.problems import load_problems
 from jaxrl.data.sources import is_hub_name
+from jaxrl.rollout.episodes import episode_kind
 from jaxrl.errors import UserError
 from jaxrl.models.checkpoints.files import small_files
 from jaxrl.models.checkpoints.reader import architecture_of
@@ -83,8 +84,9 @@ def _longest_prompt(config: Config, hardware: Hardware) -> int:
             folder = small_files(config.model.path)
             if any(folder.glob("tokenizer*")):
                 tokenizer = AutoTokenizer.from_pretrained(folder)
+                tools = episode_kind(config).tool_schemas()
                 return max(
-                    load_problems(source, split, data, tokenizer, needs_answer=False).longest_prompt
+                    load_problems(source, split, data, tokenizer, needs_answer=False, tools=tools).longest_prompt
                     for split, source in sources.items()
                 )
     return most_prompt_tokens(config)

@@ -137,7 +137,7 @@ class GroupRunner:
             last.finish_reason,
             problem.answer,
             problem.row,
-            messages=[*problem.messages, *episode_messages(trajectory, text, self.chat)],
+            messages=[*problem.messages, *episode_messages(trajectory, text, self.chat, problem.tools)],
             group=draw,
             sample=sample,
             task=problem.task,

@@ -5,17 +5,27 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable
-from typing import Self, SupportsFloat
+from typing import TYPE_CHECKING, Self, SupportsFloat
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxrl.config.values import FunctionSpec
+from jaxrl.data.messages import read_message
 from jaxrl.data.text import text_of
-from jaxrl.data.types import Message
+from jaxrl.data.types import Message, ToolSchema
 from jaxrl.rollout.chat import Chat
+from jaxrl.rollout.sequences import cut_off, joined
+from jaxrl.rollout.tool_formats import ToolCall
+from jaxrl.rollout.toolbox import load_tools, run_calls, schemas_of
+from jaxrl.rollout.transcript import read_turn
 from jaxrl.samplers.types import EpisodeFailed, Sampler, Sampling, Sequence
 
+if TYPE_CHECKING:
+    from jaxrl.rollout.chat_session import ChatSession
+
 Stop = str | Iterable[str] | None
+Tools = Iterable[FunctionSpec | ToolSchema]
 
 
 class Turns:
@@ -50,18 +60,11 @@ class Turns:
         stop: Stop = None,
     ) -> Sequence:
         """Starts a new sequence that continues `prompt`."""
-        if self._has_ended:  # The caller is a task or a thread that its episode left behind.
-            await asyncio.sleep(0.1)  # or one that keeps trying would take over the event loop
-            raise EpisodeFailed("its episode has ended")
         tokens = np.asarray(prompt, np.int32)
         sampling = self._own_sampling(max_new_tokens, temperature, stop)
         if tokens.ndim != 1 or not len(tokens):
             raise ValueError("generate() needs a flat list of token ids")
-        sequence = await self._sampler.generate(tokens, sampling, (*self._key, next(self._turns)))
-        if sampling.temperature == self._sampling.temperature:
-            return sequence
-        temperatures = np.full(len(sequence.response), sampling.temperature, np.float32)
-        return dataclasses.replace(sequence, temperatures=temperatures)
+        return await self._sample(tokens, sampling)
 
     async def extend(
         self,
@@ -73,32 +76,45 @@ class Turns:
         stop: Stop = None,
     ) -> Sequence:
         """Appends `tokens` outside the loss and samples on. With no room left, `sequence` comes back as cut off."""
-        given = np.asarray(tokens, np.int32)
-        room = self.max_new_tokens - len(sequence.response) - len(given)
-        if room < 1:
-            await asyncio.sleep(0)  # or an episode that keeps trying would block all others, and its own time-out
-            return dataclasses.replace(sequence, finish_reason="length", stop_string=None, budget_spent=True)
-        most = _at_most(max_new_tokens, room)
-        context = np.concatenate([sequence.prompt, sequence.response, given])
-        return self._joined(sequence, given, await self.generate(context, most, temperature=temperature, stop=stop))
+        return await self._continue(sequence, tokens, [], max_new_tokens, temperature, stop)
 
     async def reply(
         self,
         sequence: Sequence,
-        text: str,
+        text: str | Message | Iterable[Message],
         max_new_tokens: int | None = None,
         *,
         temperature: float | None = None,
         stop: Stop = None,
     ) -> Sequence:
-        """`extend` with `text` as the user's next message."""
+        """`extend` with `text` as the user's next message, or with messages of any role."""
+        messages = _read_messages(text)
         stop_token = int(sequence.response[-1]) if sequence.ends_with_stop_token else None
-        tokens = self._chat.reply_tokens(text, after=stop_token)
-        return await self.extend(sequence, tokens, max_new_tokens, temperature=temperature, stop=stop)
+        tokens = self._chat.reply_tokens(messages, after=stop_token)
+        return await self._continue(sequence, tokens, messages, max_new_tokens, temperature, stop)
 
-    def prompt_tokens(self, messages: list[Message], tools: list[dict] | None = None) -> np.ndarray:
+    def prompt_tokens(self, messages: str | Iterable[Message], tools: Tools | None = None) -> np.ndarray:
         """A new prompt in the chat template, with the run's system prompt but without `data.prompt_template`."""
-        return np.array(self._chat.prompt_tokens(messages, tools), np.int32)
+        schemas = schemas_of(tools or ())
+        if schemas:
+            self._chat.check_tools()
+        return np.array(self._chat.prompt_tokens(_read_messages(messages), schemas), np.int32)
+
+    def tool_calls(self, sequence: Sequence, tools: Tools | None = None) -> list[ToolCall]:
+        """The calls in the model's last turn. `tools` give their arguments' types, in formats that spell none."""
+        self._chat.check_tools()
+        return read_turn(sequence, self._chat, tools=schemas_of(tools or ())).calls
+
+    async def run_tools(self, sequence: Sequence, tools: Iterable[FunctionSpec]) -> list[Message]:
+        """Runs the calls in the model's last turn, and returns a message for each with its result or its error."""
+        loaded = load_tools(tools)
+        return await run_calls(self.tool_calls(sequence, [tool.schema for tool in loaded.values()]), loaded)
+
+    def chat(self) -> "ChatSession":
+        """An OpenAI-compatible address with a key of its own, for as long as the result is entered."""
+        from jaxrl.rollout.chat_session import ChatSession  # Here, so that loading a config does not import aiohttp.
+
+        return ChatSession(self._sample, self._sampling, self._chat)
 
     def tokens_left(self, sequence: Sequence) -> int:
         """What remains of the sequence's budget, for given and sampled tokens together. 0 once it is spent."""
@@ -110,6 +126,35 @@ class Turns:
         tokens = sequence.response[given[-1] + 1 if len(given) else 0 :]
         return text_of(self.tokenizer, tokens[:-1] if sequence.ends_with_stop_token else tokens)
 
+    async def _sample(self, tokens: np.ndarray, sampling: Sampling) -> Sequence:
+        if self._has_ended:  # The caller is a task or a thread that its episode left behind.
+            await asyncio.sleep(0.1)  # or one that keeps trying would take over the event loop
+            raise EpisodeFailed("its episode has ended")
+        sequence = await self._sampler.generate(tokens, sampling, (*self._key, next(self._turns)))
+        if sampling.temperature == self._sampling.temperature:
+            return sequence
+        temperatures = np.full(len(sequence.response), sampling.temperature, np.float32)
+        return dataclasses.replace(sequence, temperatures=temperatures)
+
+    async def _continue(
+        self,
+        sequence: Sequence,
+        tokens: ArrayLike,
+        messages: list[Message],
+        max_new_tokens: int | None,
+        temperature: float | None,
+        stop: Stop,
+    ) -> Sequence:
+        given = np.asarray(tokens, np.int32)
+        room = self.max_new_tokens - len(sequence.response) - len(given)
+        if room < 1:
+            await asyncio.sleep(0)  # or an episode that keeps trying would block all others, and its own time-out
+            return cut_off(sequence)
+        most = _at_most(max_new_tokens, room)
+        context = np.concatenate([sequence.prompt, sequence.response, given])
+        turn = await self.generate(context, most, temperature=temperature, stop=stop)
+        return joined(sequence, given, messages, turn, self._sampling.temperature)
+
     def _own_sampling(self, max_new_tokens: int | None, temperature: float | None, stop: Stop) -> Sampling:
         if temperature is not None and not (isinstance(temperature, SupportsFloat) and 0 <= temperature < math.inf):
             raise ValueError(f"temperature must be 0 or more; got {temperature!r}")
@@ -120,35 +165,14 @@ class Turns:
             stop=_stop_strings(stop),
         )
 
-    def _joined(self, before: Sequence, given: np.ndarray, after: Sequence) -> Sequence:
-        """One sequence of `before`, the `given` tokens, and the turn that was sampled after them."""
 
-        def join(first: np.ndarray, filler: ArrayLike, last: np.ndarray) -> np.ndarray:
-            parts = [first, np.broadcast_to(filler, len(given)), last]
-            return np.concatenate(parts, dtype=first.dtype, casting="unsafe")
-
-        routes = None
-        if before.routes is not None and after.routes is not None:
-            routes = np.concatenate([before.routes, after.routes[len(before.routes) :]])
-        temperatures = None
-        if before.temperatures is not None or after.temperatures is not None:
-            temperatures = join(self._temperatures(before), self._sampling.temperature, self._temperatures(after))
-        return Sequence(
-            prompt=before.prompt,
-            response=join(before.response, given, after.response),
-            logprobs=join(before.logprobs, 0, after.logprobs),
-            loss_mask=join(before.loss_mask, False, after.loss_mask),
-            versions=join(before.versions, after.versions[0], after.versions),
-            finish_reason=after.finish_reason,
-            routes=routes,
-            temperatures=temperatures,
-            stop_string=after.stop_string,
-        )
-
-    def _temperatures(self, sequence: Sequence) -> np.ndarray:
-        if sequence.temperatures is not None:
-            return sequence.temperatures
-        return np.full(len(sequence.response), self._sampling.temperature, np.float32)
+def _read_messages(given: str | Message | Iterable[Message]) -> list[Message]:
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    messages = [given] if isinstance(given, dict) or not isinstance(given, Iterable) else list(given)
+    if not messages:
+        raise ValueError("the list of messages is empty")
+    return [read_message(message) for message in messages]
 
 
 def _at_most(max_new_tokens: int | None, room: int) -> int:

@@ -1,7 +1,7 @@
 """What a sampler takes and gives."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -26,6 +26,17 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Reply:
+    """The tokens of a response that an episode gave between two of the model's turns."""
+
+    start: int
+    end: int
+    after_stop_token: bool  # one ended the turn before it
+    after_whole_turn: bool  # that turn was not cut off
+    messages: tuple[dict[str, Any], ...] = ()  # that the tokens were rendered from, if any
+
+
+@dataclass(frozen=True)
 class Sequence:
     """A prompt and its continuation."""
 
@@ -40,11 +51,17 @@ class Sequence:
     stop_string: str | None = None  # the one that ended the response, if any did
     budget_spent: bool = False  # its episode asked for another turn, and there was no room
     rewards: np.ndarray | None = None  # paid at each response token, where a critic learns from each turn's reward
+    replies: tuple[Reply, ...] = ()
 
     @property
     def written(self) -> np.ndarray:
         """Which response tokens the model wrote: those in the loss, and those that it chose greedily."""
-        return self.loss_mask if self.temperatures is None else self.loss_mask | (self.temperatures == 0)
+        if self.temperatures is None:
+            return self.loss_mask
+        greedy = self.temperatures == 0
+        for reply in self.replies:  # These have the run's temperature, which may be 0 too.
+            greedy[reply.start : reply.end] = False
+        return self.loss_mask | greedy
 
     @property
     def ends_with_stop_token(self) -> bool:

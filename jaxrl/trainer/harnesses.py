@@ -33,6 +33,7 @@ class Harness:
     scorer: Scorer
     sampling: Sampling
     samples: int  # for each problem
+    ignores_tools: bool = False  # of the rows, as runs did before there was function calling
 
     @property
     def needs_answer(self) -> bool | None:

@@ -30,7 +30,7 @@ from jaxrl.trainer.engines import Engine, EngineNeeds, StartEngine, prepare_engi
 from jaxrl.trainer.event_loop import EventLoop, make_event_loop
 from jaxrl.trainer.exits import reporting_sudden_exits
 from jaxrl.trainer.harnesses import start_harnesses
-from jaxrl.trainer.tasks import data_fingerprint, load_held_out_sets, load_tasks, make_evaluator
+from jaxrl.trainer.tasks import data_fingerprint, load_data, make_evaluator
 from jaxrl.trainer.trainer import WORDING, Trainer
 from jaxrl.trainer.training_run import FollowerRun, TrainingRun
 from jaxrl.trainer.worker import Worker
@@ -96,8 +96,8 @@ def _build_trainer(
     check_objective(config)
     check_auxiliary(model, config, tokenizer.get_vocab())
 
-    tasks = load_tasks(harnesses, tokenizer)
-    held_out = load_held_out_sets(eval_harnesses, tokenizer)
+    began_with = folder.description.get("data_fingerprint") if folder.description else None
+    tasks, held_out = load_data(harnesses, eval_harnesses, tokenizer, began_with)
     longest_prompt = max(each.longest_prompt for each in (*tasks.values(), *held_out.values()))
     limits = shapes.sampling_limits(config, model.arch, longest_prompt)
     packing = shapes.packing_spec(config, model, max(task.longest_prompt for task in tasks.values()))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal
@@ -16,6 +17,7 @@ from jaxrl.data.store import Problems
 from jaxrl.data.types import Problem
 from jaxrl.errors import naming
 from jaxrl.rollout.chat import Chat
+from jaxrl.rollout.episodes import episode_kind
 from jaxrl.rollout.groups import GroupRunner
 from jaxrl.rollout.mixture import Source
 from jaxrl.samplers.types import Sampler
@@ -24,6 +26,8 @@ from jaxrl.trainer.harnesses import Harness, Harnesses
 
 if TYPE_CHECKING:  # slow to import
     from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger("jaxrl")
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,24 @@ class Task:
         return self.harness.runner(sampler, self.chat)
 
 
+def load_data(
+    training: Harnesses, evaluation: Harnesses, tokenizer: "PreTrainedTokenizerBase", began_with: str | None
+) -> tuple[dict[str, Task], dict[str, Task]]:
+    """Returns the tasks and the held-out sets. `began_with` is the data's fingerprint in the run's folder, if any.
+
+    A run that began before jaxrl showed a row's tools to the model keeps the prompts that it began with.
+    """
+    tasks = load_tasks(training, tokenizer)
+    task = tasks.get("")
+    has_changed = began_with and began_with != data_fingerprint(tasks)
+    if has_changed and task and task.problems.has_tools and not episode_kind(task.harness.config).tool_schemas():
+        as_before = load_tasks(_ignoring_tools(training), tokenizer)
+        if data_fingerprint(as_before) == began_with:
+            log.warning("This run began without the rows' tools in its prompts, and stays so. A new run_dir has them.")
+            return as_before, load_held_out_sets(_ignoring_tools(evaluation), tokenizer)
+    return tasks, load_held_out_sets(evaluation, tokenizer)
+
+
 def load_tasks(harnesses: Harnesses, tokenizer: "PreTrainedTokenizerBase") -> dict[str, Task]:
     return {name: _load_task(harness, tokenizer) for name, harness in harnesses.items()}
 
@@ -68,6 +90,10 @@ def make_evaluator(sets: Mapping[str, Task], sampler: Sampler, config: Config) -
         for name, each in sets.items()
     ]
     return Evaluator(evaluations, config.seed, task_weights(config) if config.tasks else {})
+
+
+def _ignoring_tools(harnesses: Harnesses) -> Harnesses:
+    return {name: replace(harness, ignores_tools=True) for name, harness in harnesses.items()}
 
 
 def _held_out_problems(held_out: Task, task: str) -> list[Problem]:
@@ -116,6 +142,7 @@ def _load(
             needs_answer=harness.needs_answer,
             setting=setting,
             report=report,
+            tools=None if harness.ignores_tools else episode_kind(harness.config).tool_schemas(),
         )
     if check_row := harness.scorer.check_row:
         for problem in problems:

@@ -14,9 +14,15 @@ from jaxrl.rollout.episodes.calculator import Calculator
 from jaxrl.rollout.episodes.delethink import Delethink
 from jaxrl.rollout.episodes.kind import EpisodeKind
 from jaxrl.rollout.episodes.single_turn import SingleTurn
+from jaxrl.rollout.episodes.tools import Tools
 from jaxrl.rollout.episodes.user import UserEpisode
 
-BUILT_IN: dict[str, type[EpisodeKind]] = {"single_turn": SingleTurn, "delethink": Delethink, "calculator": Calculator}
+BUILT_IN: dict[str, type[EpisodeKind]] = {
+    "single_turn": SingleTurn,
+    "delethink": Delethink,
+    "calculator": Calculator,
+    "tools": Tools,
+}
 
 
 def episode_kind(config: Config) -> EpisodeKind:

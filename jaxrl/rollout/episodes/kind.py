@@ -8,6 +8,7 @@ from typing import ClassVar, TypeVar
 
 from jaxrl.config import Config
 from jaxrl.config.values import function_name
+from jaxrl.data.types import ToolSchema
 from jaxrl.errors import UserError
 from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.types import Episode, Limits
@@ -43,6 +44,10 @@ class EpisodeKind(ABC):
     def length_setting(self) -> str:
         """The setting to raise when responses are cut off, as `key=value`."""
         return f"rollout.max_new_tokens={self.config.rollout.max_new_tokens}"
+
+    def tool_schemas(self) -> list[ToolSchema]:
+        """The tools that this episode can run. A prompt offers those that its row chooses, or else all."""
+        return []
 
     def check_settings(self) -> None:
         """Refuses settings that this episode cannot work with. It runs when the config is loaded."""

@@ -94,8 +94,8 @@ def test_prompts_have_the_published_encoding(tmp_path):
     assert render(*turns, enable_thinking=False) == (
         "<|begin_of_sentence|>S<|User|>a\n\nb<|Assistant|></think>c<|end_of_sentence|><|User|>d<|Assistant|></think>"
     )
-    with pytest.raises(UserError, match="no role tool"):
-        render(("user", "a"), ("tool", "b"))
+    with pytest.raises(UserError, match="no role critic"):
+        render(("user", "a"), ("critic", "b"))
 
 
 def test_the_preset_has_the_published_values():
