@@ -14,13 +14,12 @@ from typing import Any
 import numpy as np
 from transformers import AutoTokenizer
 
-from jaxrl.config import Config
+from jaxrl.config import Config, DataConfig
+from jaxrl.data.prompts import PromptRenderer
 from jaxrl.data.types import Problem
 from jaxrl.learner.batches import make_batches
 from jaxrl.models.checkpoints.files import small_files
 from jaxrl.models.checkpoints.reader import architecture_of
-from jaxrl.config import DataConfig
-from jaxrl.data.prompts import PromptRenderer
 from jaxrl.planning import shapes
 from jaxrl.rewards.scoring import Scorer
 from jaxrl.rollout.chat import Chat

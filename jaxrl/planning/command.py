@@ -12,7 +12,6 @@ from jaxrl.config.tasks import most_prompt_tokens
 from jaxrl.config.values import DataSource, is_generator
 from jaxrl.data.problems import load_problems
 from jaxrl.data.sources import is_hub_name
-from jaxrl.rollout.episodes import episode_kind
 from jaxrl.errors import UserError
 from jaxrl.models.checkpoints.files import small_files
 from jaxrl.models.checkpoints.reader import architecture_of

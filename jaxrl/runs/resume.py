@@ -78,7 +78,8 @@ def check_resume(old: Description, new: Description, where: epath.Path) -> None:
         causes = [change for key, change in changed.items() if key.startswith("data.") and key != "data.eval"]
         if old["settings"].get("tasks") or new["settings"].get("tasks"):
             causes = ["the names in `tasks`, or the problems of one"]
-        refused += causes or [f"the contents of data.train ({new['settings']['data.train']})"]
+        or_tools = ", or its tools' schemas" if "tools" in new["settings"]["rollout.episode_args"] else ""
+        refused += causes or [f"the contents of data.train ({new['settings']['data.train']}){or_tools}"]
     refused += _changed_orders(old["settings"].get("tasks", {}), new["settings"]["tasks"])
     if refused:
         raise UserError(
