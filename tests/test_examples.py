@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxrl.rewards.types import Response
 from tests import tiny_runs
 
 EXAMPLES = tiny_runs.ROOT / "examples"
@@ -39,6 +40,19 @@ def test_a_plain_function_is_an_episode_with_a_tool(tiny_folder, tmp_path):
     records = tiny_runs.lines(tmp_path / "trajectories/step_000001.jsonl")
     assert all("No such name." in record["response"] or ": room " in record["response"] for record in records)
     assert lines[1]["tokens/sampled"] < sum(record["length"] for record in records)
+
+
+def test_reasoning_gym_generates_and_scores_a_mixture(tiny_folder, tmp_path):
+    gym = pytest.importorskip("reasoning_gym", reason="needs the examples extra")
+    short = ["--config.eval.max_problems=2", "--config.rollout.max_new_tokens=4", "--config.rollout.slots=8"]
+    example = run_example("reasoning_gym_tasks.py", [*short_run(tiny_folder, tmp_path), *short])
+    records = tiny_runs.lines(tmp_path / "trajectories/step_000001.jsonl")
+    assert {record["task"] for record in records} == {"chain_sum", "leg_counting"}
+    for record in records:
+        row = gym.create_dataset(record["task"], size=1, seed=record["row"])[0]
+        assert record["answer"] == row["answer"] and "error" not in record
+    right = Response(f"<answer>{row['answer']}</answer>", [], "stop", "", row, task=record["task"])
+    assert example["reward"](right) == {"reward": 1, "correct": True}
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Real processes, really killed."""
 
+import json
 import signal
 
 import jax
@@ -12,7 +13,10 @@ pytestmark = pytest.mark.slow
 
 
 def test_a_run_killed_again_and_again_ends_as_if_it_never_was(tiny_folder, task, tmp_path):
-    options = {"steps": 12, "algorithm__mini_batches": 2, "checkpoint__keep": 1}
+    """It is a mixture with a curriculum, which has the most to remember."""
+    tasks = {"sums": {"weight": 2}, "differences": {"train": str(task / "test.csv"), "eval": "", "max_new_tokens": 6}}
+    options = {"steps": 12, "algorithm__mini_batches": 2, "checkpoint__keep": 1, "tasks": json.dumps(tasks)}
+    options |= {"curriculum__enabled": True, "curriculum__margin": 0.3}
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     tiny_runs.finish(tiny_runs.start(tiny_runs.flags(tiny_folder, task, whole, **options)))
 
@@ -36,6 +40,7 @@ def test_a_run_killed_again_and_again_ends_as_if_it_never_was(tiny_folder, task,
             assert f"Stopped after step {saved}." in errors and int(saved) >= 9
     tiny_runs.finish(tiny_runs.start(tiny_runs.flags(tiny_folder, task, killed, **options)))
 
+    assert sum(line["curriculum/skipped"] for line in tiny_runs.metrics(whole)[7:]) > 0
     assert tiny_runs.metrics(killed) == tiny_runs.metrics(whole)
     for item in ("params", "adam"):
         jax.tree.map(
