@@ -55,6 +55,20 @@ def test_reasoning_gym_generates_and_scores_a_mixture(tiny_folder, tmp_path):
     assert example["reward"](right) == {"reward": 1, "correct": True}
 
 
+def test_a_game_from_textarena_is_played_and_scored_without_labels(tiny_folder, tmp_path):
+    pytest.importorskip("textarena")
+    sizes = ["data.max_prompt_tokens=640", "rollout.prompts_per_step=1", "rollout.samples_per_prompt=2"]
+    sizes += ["eval.max_problems=1", "steps=1"]
+    flags = [*short_run(tiny_folder, tmp_path)[:2], *(f"--config.{size}" for size in sizes)]
+    lines = run_example("textarena_game.py", flags)["lines"]
+    assert lines[0]["eval/episode_errors"] == lines[1]["response/episode_errors"] == 0
+    # A random model makes no valid move. The game allows one mistake, and ends at the second.
+    for record in tiny_runs.lines(tmp_path / "trajectories/step_000001.jsonl"):
+        assert "Guess The Number" in record["prompt"] and record["turn_rewards"] == [0, 0]
+        assert [message["role"] for message in record["messages"]] == ["assistant", "user", "assistant"]
+        assert "invalid move" in record["messages"][1]["content"]
+
+
 @pytest.mark.slow
 def test_a_killed_loop_of_ones_own_resumes_exactly(tiny_folder, task, tmp_path):
     def flags(run_dir):

@@ -12,6 +12,7 @@ from jaxrl.config.values import is_user_function
 from jaxrl.errors import UserError
 from jaxrl.rollout.episodes.calculator import Calculator
 from jaxrl.rollout.episodes.delethink import Delethink
+from jaxrl.rollout.episodes.environment import Environment
 from jaxrl.rollout.episodes.kind import EpisodeKind
 from jaxrl.rollout.episodes.single_turn import SingleTurn
 from jaxrl.rollout.episodes.tools import Tools
@@ -21,6 +22,7 @@ BUILT_IN: dict[str, type[EpisodeKind]] = {
     "single_turn": SingleTurn,
     "delethink": Delethink,
     "calculator": Calculator,
+    "environment": Environment,
     "tools": Tools,
 }
 
