@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import re
+import runpy
 import shutil
 import signal
 import socket
@@ -144,6 +145,17 @@ def test_each_turn_has_its_own_temperature_length_and_stop_strings(moe, task, tm
     (line,) = tiny_runs.lines(tmp_path / "run" / "metrics.jsonl")[1:]
     assert line["response/episode_errors"] == 0 and line["mismatch/max_logprob_gap"] < 1e-3
     assert 40 < line["response/max_length"] <= 82 and not line.get("fleet/interrupted")
+
+
+def test_an_agent_on_the_openai_client_has_matching_log_probabilities(dense, task, tmp_path, monkeypatch):
+    pytest.importorskip("openai")
+    monkeypatch.syspath_prepend(tiny_runs.ROOT / "examples")
+    changes = {"steps": 2, "reward__name": "math", "rollout__max_new_tokens": 64, "data__max_prompt_tokens": 128}
+    monkeypatch.setattr(sys, "argv", ["", *flags(dense, task, tmp_path, **changes, **NO_PROBE)[1:]])
+    runpy.run_path(str(tiny_runs.ROOT / "examples/openai_agent.py"))
+    assert max(column(tmp_path, "mismatch/max_logprob_gap")) < 1e-3
+    assert column(tmp_path, "response/episode_errors") == [0, 0] and min(column(tmp_path, "grad_norm")) > 0
+    assert max(len(record.get("messages", [])) for record in records(tmp_path)) == 5
 
 
 def test_the_fleet_samples_on_between_the_calls_of_ones_own_loop(dense, task, tmp_path):
