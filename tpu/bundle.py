@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 
-from jaxrl.config import Config, EvalSet
+from jaxrl.config import Config
+from jaxrl.config.tasks import entry_of, held_out_configs, task_configs
 from jaxrl.errors import UserError
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -23,6 +24,7 @@ _MAY_BE_PATHS = (
     *("model.path", "model.init_from", "critic.path", "distill.teacher", "data.train", "data.eval"),
     *("data.chat_template", "reward.name", "eval.reward", "rollout.episode", "algorithm.objective"),
 )
+_MAY_NAME_FUNCTIONS = ("reward.args", "eval.reward_args", "rollout.episode_args")  # at any depth
 _SURELY_A_FILE = re.compile(r"\.(py|jinja|jsonl?|ndjson|parquet|[ct]sv|gz)$", re.IGNORECASE)
 _LEFT_OUT = re.compile(r"\.git|\.venv.*|\.env|__pycache__|\.\w+_cache")
 
@@ -88,8 +90,19 @@ def relative(what: str, path: str) -> str:
 def _named(recipe: str, config: Config) -> Iterator[tuple[str, object]]:
     if recipe.partition(":")[0].endswith(".py"):
         yield "--config", recipe
-    yield from ((key, attrgetter(key)(config)) for key in _MAY_BE_PATHS)
-    yield from ((f"eval.sets.{name}", EvalSet.of(entry).source) for name, entry in config.eval.sets.items())
+    for name, own in [("", config), *task_configs(config).items(), *held_out_configs(config).items()]:
+        entry = entry_of(config, name)
+        yield from ((entry or key, attrgetter(key)(own)) for key in _MAY_BE_PATHS)
+        yield from ((entry or key, spec) for key in _MAY_NAME_FUNCTIONS for spec in _functions_in(attrgetter(key)(own)))
+
+
+def _functions_in(value: object) -> Iterator[str]:
+    """Yields each `file.py:function` in nested arguments, such as a tool or a part of a weighted reward."""
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _functions_in(item)
+    elif isinstance(value, str) and re.fullmatch(r"\S+\.py:\w+", value):
+        yield value
 
 
 def _unless_left_out(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:

@@ -40,7 +40,7 @@ class Turns:
         self.max_new_tokens = sampling.max_new_tokens
         self._sampler = sampler
         self._sampling = sampling
-        self._key = key
+        self.key = key  # the seed, the step, the draw and the sample
         self._chat = chat
         self._turns = itertools.count()
         self._has_ended = False
@@ -130,7 +130,7 @@ class Turns:
         if self._has_ended:  # The caller is a task or a thread that its episode left behind.
             await asyncio.sleep(0.1)  # or one that keeps trying would take over the event loop
             raise EpisodeFailed("its episode has ended")
-        sequence = await self._sampler.generate(tokens, sampling, (*self._key, next(self._turns)))
+        sequence = await self._sampler.generate(tokens, sampling, (*self.key, next(self._turns)))
         if sampling.temperature == self._sampling.temperature:
             return sequence
         temperatures = np.full(len(sequence.response), sampling.temperature, np.float32)

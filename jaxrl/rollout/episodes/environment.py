@@ -93,7 +93,7 @@ def _group_seed(sampler: Turns) -> int:
 
     It has 31 bits, which every library takes.
     """
-    *group, _sample = sampler._key
+    *group, _sample = sampler.key
     return int(np.random.SeedSequence(group).generate_state(1)[0] >> 1)
 
 
