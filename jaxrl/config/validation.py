@@ -7,7 +7,7 @@ import re
 import reprlib
 import typing
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from jaxrl.config.appo import AppoConfig
 from jaxrl.config.conflicts import check_conflicts
@@ -17,13 +17,16 @@ from jaxrl.config.tasks import DATA_KEYS, TaskSettings, held_out_configs
 from jaxrl.config.values import DataSource, FunctionSpec, is_rows_in_memory
 from jaxrl.errors import UserError
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
 
 def check_settings(config: Config | AppoConfig) -> None:
     """Raises UserError for the first setting that has a bad value or contradicts another.
 
     `jaxrl.checks` adds the checks that an episode declares.
     """
-    _check_values(config)
+    check_values(config)
     if isinstance(config, Config):
         for name, entry in config.eval.sets.items():
             _check_eval_set(name, entry)
@@ -74,8 +77,8 @@ def _check_task(name: str, entry: object, config: Config) -> None:
             close = difflib.get_close_matches(str(key), keys, n=1)
             advice = f"Did you mean `{close[0]}`?" if close else f"A task may have: {', '.join(keys)}."
             raise UserError(f"tasks.{name} has the unknown key `{key}`. {advice}")
-    _check_values(TaskSettings.of(entry), f"tasks.{name}.")
-    _check_values(DataConfig(**{key: entry[key] for key in DATA_KEYS if key in entry}), f"tasks.{name}.")
+    check_values(TaskSettings.of(entry), f"tasks.{name}.")
+    check_values(DataConfig(**{key: entry[key] for key in DATA_KEYS if key in entry}), f"tasks.{name}.")
 
 
 def _check_eval_set(name: str, entry: object) -> None:
@@ -85,12 +88,13 @@ def _check_eval_set(name: str, entry: object) -> None:
     except TypeError:
         keys = ", ".join(key for key, _, _ in settings(EvalSet()))
         raise UserError(f"eval.sets.{name} must be a source, or an object with some of: {keys}.") from None
-    _check_values(eval_set, f"eval.sets.{name}.")
+    check_values(eval_set, f"eval.sets.{name}.")
     if not eval_set.source:
         raise UserError(f"eval.sets.{name} needs a `source`.")
 
 
-def _check_values(section: Config | AppoConfig | EvalSet | TaskSettings | DataConfig, prefix: str = "") -> None:
+def check_values(section: "DataclassInstance", prefix: str = "") -> None:
+    """Raises UserError for the first value of a dataclass of settings that has the wrong type or range."""
     for key, field, value in settings(section, prefix):
         if field.type == DataSource:
             _check_source(key, value)

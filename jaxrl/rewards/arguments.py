@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from jaxrl.config import RewardConfig
-from jaxrl.config.validation import _check_values
+from jaxrl.config.validation import check_values
 from jaxrl.errors import UserError
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def read_arguments(kind: type[Arguments], config: RewardConfig, required: Collec
     if unknown := [key for key in config.args if key not in known]:
         raise UserError(f"{reward} has no argument `{unknown[0]}`. It takes {', '.join(known)}.")
     arguments = kind(**config.args)
-    _check_values(arguments, f"{config.name}'s ")  # type: ignore[arg-type]
+    check_values(arguments, f"{config.name}'s ")
     if missing := [key for key in required if not getattr(arguments, key)]:
         raise UserError(f"{reward} needs {' and '.join(f'`{key}`' for key in missing)} among its arguments.")
     return arguments
@@ -45,5 +45,5 @@ def read_entry(entry: object, outer: RewardConfig, place: str, own_keys: Collect
         raise UserError(f"{place} needs a `name`.")
     changes: dict[str, Any] = {"args": {}} | {key: value for key, value in fields.items() if key not in own_keys}
     config = dataclasses.replace(outer, **changes)
-    _check_values(config, f"{place}.")  # type: ignore[arg-type]
+    check_values(config, f"{place}.")
     return config
