@@ -1,17 +1,18 @@
 """Builds the tree of graders that a reward's name and arguments describe."""
 
-import contextlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from jaxrl.config import RewardConfig
 from jaxrl.config.values import function_name, is_user_function
-from jaxrl.errors import UserError
+from jaxrl.errors import UserError, naming
 from jaxrl.rewards.arguments import read_entry
 from jaxrl.rewards.by_column import ByColumn
+from jaxrl.rewards.code.reward import Code
 from jaxrl.rewards.episode import EpisodeScore
 from jaxrl.rewards.functions import DapoMath, Function, GroupFunction, Math, ThinkMath
 from jaxrl.rewards.grader import Grader
+from jaxrl.rewards.judge.reward import Judge
 from jaxrl.rewards.user_reward import RunOnLoop, start_user_reward
 from jaxrl.rewards.weighted import Weighted
 from jaxrl.user_code import file_of
@@ -20,6 +21,8 @@ BUILT_IN: dict[str, type[Grader]] = {
     "math": Math,
     "think_math": ThinkMath,
     "dapo_math": DapoMath,
+    "code": Code,
+    "judge": Judge,
     "episode": EpisodeScore,
     "weighted": Weighted,
     "by_column": ByColumn,
@@ -63,7 +66,7 @@ class Builder:
         kind = _kind_of(config)
         inner = {}
         for place, reward in kind.inner_rewards(config).items():
-            with _naming(place):
+            with naming(place):
                 inner[place] = self.build(reward)
         grader = kind(config, inner)
         for each in inner.values():
@@ -79,7 +82,7 @@ def _user_functions(config: RewardConfig) -> Iterator[tuple[RewardConfig, Reward
         yield config, function
         return
     for place, reward in _kind_of(config).inner_rewards(config).items():
-        with _naming(place):
+        with naming(place):
             yield from _user_functions(reward)
 
 
@@ -106,11 +109,3 @@ def _is_same(one: RewardConfig, other: RewardConfig) -> bool:
         return one is other or bool(one == other)
     except (ValueError, RuntimeError, TypeError):  # An argument is an array, which is neither equal nor unequal.
         return False
-
-
-@contextlib.contextmanager
-def _naming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{place}: {error}") from None

@@ -1,0 +1,1 @@
+"""The `judge` reward: another model scores each response by a rubric."""
