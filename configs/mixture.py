@@ -11,6 +11,7 @@ import re
 
 from jaxrl.config import Config
 from jaxrl.flags import load_config
+from jaxrl.presets import choose
 from jaxrl.rewards.types import Response
 
 WORDS = (
@@ -31,10 +32,13 @@ def names_only_that_word(response: Response) -> float:
     return float(named == {response.answer})
 
 
-def get_config() -> Config:
+def get_config(preset: str = "") -> Config:
+    return choose("mixture", preset, {"": laptop})
+
+
+def laptop() -> Config:
     config = load_config("dapo")
     assert isinstance(config, Config)
-    config.run_dir = "runs/mixture"
     config.rollout.prompts_per_step = 5
     config.tasks = {
         "arithmetic": {"weight": 3},

@@ -46,7 +46,8 @@ FORMATS = {r"\boxed{}": r"1 and 2 give $\boxed{%s}$.", "####": "1 and 2.\n#### %
 def presets_of(recipe):
     with pytest.raises(UserError, match="It has: ") as refusal:
         load_config(f"{recipe}:?")
-    return [recipe, *(f"{recipe}:{name}" for name in str(refusal.value).partition("It has: ")[2][:-1].split(", "))]
+    names = str(refusal.value).partition("It has: ")[2][:-1].split(", ")
+    return [recipe, *(f"{recipe}:{name}" for name in names if name != "none")]
 
 
 ALL = [name for file in sorted((ROOT / "configs").glob("*.py")) for name in presets_of(file.stem)]

@@ -15,7 +15,8 @@ BOXED_PROMPT_TEMPLATE = "{prompt}\n\nReason step by step, then give the final an
 def choose(recipe: str, preset: str, presets: Mapping[str, Callable[[], ConfigT]]) -> ConfigT:
     """Builds the named preset of a recipe, with a `run_dir` of its own. The default preset has the empty name."""
     if preset not in presets:
-        raise UserError(f"The {recipe} config has no preset {preset!r}. It has: {', '.join(filter(None, presets))}.")
+        names = ", ".join(filter(None, presets)) or "none"
+        raise UserError(f"The {recipe} config has no preset {preset!r}. It has: {names}.")
     config = presets[preset]()
     config.run_dir = f"runs/{recipe}-{preset}" if preset else f"runs/{recipe}"
     return config

@@ -49,7 +49,7 @@ class Builder:
 
     def build(self, config: RewardConfig) -> Grader:
         for other, grader in self.built:
-            if _is_same(config, other):
+            if is_same_reward(config, other):
                 return grader
         function = _function_of(config)
         grader = self._start_function(config, function) if function else self._make_built_in(config)
@@ -58,7 +58,7 @@ class Builder:
         return grader
 
     def _start_function(self, config: RewardConfig, function: RewardConfig) -> Grader:
-        others = [file_of(each.name) for other, each in self._functions if not _is_same(config, other)]
+        others = [file_of(each.name) for other, each in self._functions if not is_same_reward(config, other)]
         runner = start_user_reward(function, self._run, [*self._other_files, *filter(None, others)])
         return Function(function, runner) if function is config else GroupFunction(function, runner)
 
@@ -104,7 +104,7 @@ def _kind_of(config: RewardConfig) -> type[Grader]:
     return BUILT_IN[name]
 
 
-def _is_same(one: RewardConfig, other: RewardConfig) -> bool:
+def is_same_reward(one: RewardConfig, other: RewardConfig) -> bool:
     try:
         return one is other or bool(one == other)
     except (ValueError, RuntimeError, TypeError):  # An argument is an array, which is neither equal nor unequal.

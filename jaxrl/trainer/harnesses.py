@@ -11,7 +11,7 @@ from jaxrl.config.tasks import entry_of, held_out_configs, task_configs
 from jaxrl.config.values import is_user_function
 from jaxrl.data.prompts import PromptRenderer
 from jaxrl.errors import naming
-from jaxrl.rewards.building import user_files
+from jaxrl.rewards.building import is_same_reward, user_files
 from jaxrl.rewards.scoring import Scorer
 from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.episodes import episode_kind
@@ -100,17 +100,12 @@ class _Scorers:
 
     def of(self, reward: RewardConfig) -> Scorer:
         for other, scorer in self._started:
-            if _is_same(reward, other):
+            if is_same_reward(reward, other):
                 return scorer
-        files = [file for other in self._rewards if not _is_same(reward, other) for file in user_files(other)]
+        files = [file for other in self._rewards if not is_same_reward(reward, other) for file in user_files(other)]
         scorer = self._cleanup.enter_context(closing(Scorer(reward, files)))
         self._started.append((reward, scorer))
         return scorer
-
-
-def _is_same(one: RewardConfig, other: RewardConfig) -> bool:
-    # Arguments are not compared by value, since they may be arrays.
-    return one.name == other.name and (one.args is other.args or not (one.args or other.args))
 
 
 def _sampling(rollout: RolloutConfig, own: EvalConfig) -> Sampling:
