@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn, Self
 
 import jax
@@ -197,7 +198,9 @@ class Links:
     def _abort(self, message: str, status: int = FAILED) -> NoReturn:
         """Prints the message, and ends this process and its peers' with the status."""
         self._aborting.acquire()  # never released: the first cause is the one reported
-        print(f"Error: {message} Exiting; start all hosts again to resume.", file=sys.stderr, flush=True)
+        line = f"Error: {message} Exiting; start all hosts again to resume."
+        # In a thread, so that a full pipe cannot keep the process from ending.
+        threading.Thread(target=partial(print, line, file=sys.stderr, flush=True), daemon=True).start()
         for host in self._peers:
             self.channel.send(host, _Abort(message, status))
         # The others must hear the cause and exit before JAX's coordinator goes, or JAX ends them with its own status.

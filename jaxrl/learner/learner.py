@@ -43,6 +43,7 @@ class Learner:
         self.frozen = frozen
         self.auxiliary_params = auxiliary_params
         self._staged: list[Batch[Array]] = []
+        self._kinds_staged: set[bool] = set()  # on policy, and off
         self._device_shardings: PyTree[jax.sharding.Sharding] | None = None  # to go back to, while offloaded
 
         settings = StepSettings.of(config)
@@ -90,6 +91,9 @@ class Learner:
         if self._settings.counts_rejections_first:
             staged = staged._replace(rejected=self._rejected(staged))
         self._staged.append(staged)
+        if off_policy not in self._kinds_staged:  # It compiled, which takes hosts unequal times. They end it together.
+            self._kinds_staged.add(off_policy)
+            self.finish_staging()
 
     def finish_staging(self) -> None:
         jax.block_until_ready(self._staged[-1:])

@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import logging
 from collections import abc
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,8 @@ from jaxrl.samplers.types import EpisodeFailed, Sequence
 from jaxrl.trainer.worker import Worker
 
 log = logging.getLogger("jaxrl")
+
+Answer = tuple[Member, Sequence]
 
 # Only these are decoded. The rest of a sequence is prompt, so even the longest costs a server about one prefill.
 _SAMPLED_TOKENS = 128
@@ -65,18 +68,23 @@ class Probe:
             await self.worker.call(Worker.offload)
             self.fleet.set_desired(version=self.fleet.desired.version, released=False)
 
-    async def _sample(self, prompts: list[tuple[np.ndarray, int]]) -> list[tuple[Member, Sequence]]:
-        """Has every working server continue every prompt. If all of them fail, it waits for one and asks again."""
+    async def _sample(self, prompts: list[tuple[np.ndarray, int]]) -> list[Answer]:
+        """Has every working server continue every prompt. If all of them fail, it waits for one and asks again.
+
+        As in training, a server that is `sglang.silence` behind the first is not waited for.
+        """
         members = self.fleet.members
+        silence = self.config.sglang.silence
         for _ in range(1 + self.config.sglang.retries):
-            await self.fleet.until(lambda: self.fleet.settled and any(each.current for each in members.values()))
-            working = [member for member in members.values() if member.current]
-            answers = await asyncio.gather(*(self._sample_on(member, prompts) for member in working))
-            if samples := list(itertools.chain(*answers)):
+            await self.fleet.until(lambda: any(each.current for each in members.values()))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.fleet.until(lambda: self.fleet.settled), silence)
+            asked = [asyncio.create_task(self._sample_on(each, prompts)) for each in members.values() if each.current]
+            if samples := list(itertools.chain(*await _timely_answers(asked, silence))):
                 return samples
         return []
 
-    async def _sample_on(self, member: Member, prompts: list[tuple[np.ndarray, int]]) -> list[tuple[Member, Sequence]]:
+    async def _sample_on(self, member: Member, prompts: list[tuple[np.ndarray, int]]) -> list[Answer]:
         try:
             return [(member, await self.sampler.generate_on(member, prompt, count)) for prompt, count in prompts]
         except Unsuitable as fault:
@@ -121,6 +129,22 @@ def tolerance(config: Config, has_experts: bool, server: dict[str, Any]) -> floa
         return 0.25
     exact = config.model.dtype == server.get("dtype") == "float32" and server.get("cache_dtype") == "auto"
     return 0.01 if exact else 0.1
+
+
+async def _timely_answers(asked: list[asyncio.Task[list[Answer]]], seconds: float) -> list[list[Answer]]:
+    """The results that come within `seconds` of the first that is not empty. The other tasks are cancelled."""
+    waiting = set(asked)
+    try:
+        while waiting and not any(task.done() and task.result() for task in asked):
+            _, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+        if waiting:
+            _, waiting = await asyncio.wait(waiting, timeout=seconds)
+        if waiting:
+            log.warning("%d server(s) did not answer the probe in time (sglang.silence).", len(waiting))
+        return [task.result() for task in asked if task.done()]
+    finally:
+        for task in waiting:
+            task.cancel()
 
 
 def _prompts(problems: abc.Sequence[Problem], longest: int) -> list[tuple[np.ndarray, int]]:

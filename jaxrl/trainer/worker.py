@@ -200,7 +200,9 @@ class Worker:
     def _read_auxiliary(self, role: str, described: Params) -> Params:
         """Reads weights of the `critic`, the `reference` or the `teacher`."""
         model = getattr(AuxiliaryModels.of(self.model, self.config), role)
-        return weights.load(model, HFCheckpoint(weight_paths(self.config)[role]), described, self.config.seed)
+        path = weight_paths(self.config)[role]
+        checkpoint = self.pretrained if path == self.config.model.path else HFCheckpoint(path)
+        return weights.load(model, checkpoint, described, self.config.seed)
 
     @cached_property
     def _tokenizer(self) -> "PreTrainedTokenizerBase":

@@ -31,6 +31,9 @@ class StoreManager:
                     "Choose another, or delete its store.json if that run is over."
                 )
             self._store.write_json("store.json", {"owner": owner, "token": self.token})
+            listed = self._store.keys()
+            if "store.json" not in listed:  # A refused listing comes back empty.
+                raise StoreError("it cannot be listed, so old versions could not be deleted. Allow listing objects")
             # The version that each is a delta from. What an earlier trainer left, complete or not, is of no use:
             # this one starts with a full version.
             self._bases: dict[str, str | None] = dict.fromkeys(self._store.versions())

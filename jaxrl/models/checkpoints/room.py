@@ -29,9 +29,17 @@ def room_for(model: str, sizes: Mapping[Path, int], cache: Path, way_out: str) -
             if needed + _SPARE_BYTES > free:
                 raise UserError(
                     f"The model {model!r} needs {needed / _GIB:.1f} GiB more in {cache}, with "
-                    f"{_SPARE_BYTES // _GIB} GiB to spare, and that disk has {free / _GIB:.1f} GiB free. {way_out}"
+                    f"{_SPARE_BYTES // _GIB} GiB to spare, and that disk has {free / _GIB:.1f} GiB free. "
+                    f"{_unfinished_downloads(model, cache)}{way_out}"
                 )
         yield
+
+
+def _unfinished_downloads(model: str, cache: Path) -> str:
+    """Names what killed downloads have left. Another program may be writing those files, so they are not deleted."""
+    blobs = cache / f"models--{model.replace('/', '--')}" / "blobs"
+    size = sum(file.stat().st_size for file in blobs.glob("*.incomplete"))
+    return f"Unfinished downloads, {blobs}/*.incomplete, take {size / _GIB:.1f} GiB. " if size else ""
 
 
 def _missing_bytes(sizes: Mapping[Path, int]) -> int:

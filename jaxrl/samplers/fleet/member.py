@@ -51,6 +51,8 @@ class Member:
         self._desired = desired
         self._config = config
         self._on_change = on_change
+        self._boot = ""
+        self._unsuitable: tuple[str, Unsuitable] | None = None  # a boot token, and what a request showed of that boot
         self._ever_joined = False
         self._ever_loaded = False
         self._requests: set[asyncio.Task[Reply]] = set()
@@ -119,7 +121,9 @@ class Member:
             self._requests.discard(task)
 
     def report(self, fault: ServerFault) -> None:
-        """Drops the server for what a request has shown. It may join again."""
+        """Drops the server for what a request has shown. If that is `Unsuitable`, it must restart to join again."""
+        if isinstance(fault, Unsuitable):
+            self._unsuitable = (self._boot, fault)
         if self.joined:
             self.joined = False
             self._request_faults.put_nowait(fault)
@@ -157,6 +161,9 @@ class Member:
     async def _join(self) -> str:
         """Checks the server and resets it. Returns its boot token, which changes when it restarts."""
         boot = await self.server.boot(self._config.silence)
+        self._boot = boot
+        if self._unsuitable and self._unsuitable[0] == boot:
+            raise self._unsuitable[1].with_traceback(None)
         self.description = await self.server.describe(self._desired.store)
         self._desired.check(self.description)
         # An earlier trainer may have left it paused, busy or without its memory.

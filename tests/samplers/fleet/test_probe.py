@@ -1,5 +1,6 @@
 """The probe's prompts and limits. `test_sglang.py` runs it against real servers."""
 
+import asyncio
 import dataclasses
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import pytest
 from jaxrl.config import Config
 from jaxrl.learner.packing import pack
 from jaxrl.rollout.types import Trajectory
-from jaxrl.trainer.fleet_probe import _prompts, tolerance
+from jaxrl.trainer.fleet_probe import _prompts, _timely_answers, tolerance
 from tests import tiny
 
 
@@ -56,3 +57,12 @@ def test_gaps_are_capped_means_from_the_program_that_training_uses():
     gaps = learner.logprob_gaps(pack([shifted(0, [0.1, -0.1, 0, -9]), shifted(1, [0, 0])], [1, 1], spec))
     assert gaps[:3] == pytest.approx([0.3, 0, 0], abs=1e-5)
     assert learner._policy_logprobs._cache_size() == 1
+
+
+def test_a_server_that_hangs_does_not_hold_up_the_probe(caplog):
+    async def ask():
+        answers = [(0, []), (0.2, ["slow, but the first"]), (0.21, ["in time"]), (600, ["late"])]
+        return await _timely_answers([asyncio.create_task(asyncio.sleep(*each)) for each in answers], seconds=0.1)
+
+    assert asyncio.run(ask()) == [[], ["slow, but the first"], ["in time"]]
+    assert "1 server(s) did not answer" in caplog.text
