@@ -8,13 +8,11 @@ from guessing_agent import play
 import jaxrl
 from jaxrl.flags import load_config
 
-# Making a client is slow, so each episode takes a copy of this one, with its own key.
-CLIENT = openai.AsyncOpenAI(base_url="http://127.0.0.1", api_key="unused", timeout=None)
-
 
 async def episode(sampler, problem):
-    async with sampler.chat() as chat:
-        client = CLIENT.with_options(base_url=chat.base_url, api_key=chat.api_key)
+    # The address is plain HTTP on loopback, and loading certificates would make each client slow to start.
+    async with sampler.chat() as chat, openai.DefaultAsyncHttpxClient(verify=False) as http:
+        client = openai.AsyncOpenAI(base_url=chat.base_url, api_key=chat.api_key, http_client=http, timeout=None)
         reward = await play(client, problem.row["secret"])
     return chat.sequences, reward
 

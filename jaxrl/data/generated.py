@@ -69,7 +69,8 @@ def _rows(spec: FunctionSpec, seeds: Iterator[int], skip: int) -> Iterator[Row]:
     """Calls a function with each seed. One that takes none yields its rows itself, and the first `skip` are passed."""
     function = load_function(spec)
     try:
-        if any(each.default is each.empty for each in inspect.signature(function).parameters.values()):
+        parameters = inspect.signature(function).parameters.values()
+        if any(each.default is each.empty or each.name == "seed" for each in parameters):
             yield from map(function, seeds)
         else:
             yield from itertools.islice(_again_and_again(function), skip, None)

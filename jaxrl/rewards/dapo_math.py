@@ -19,7 +19,7 @@ _DELETED = (
 
 def dapo_math(response: Response) -> float:
     """1 if the answer and the label are the same text once normalised, and otherwise -1."""
-    found = _LAST_ANSWER.match(response.text[-_SEARCHED_CHARS:])
+    found = _LAST_ANSWER.match(response.graded_text[-_SEARCHED_CHARS:])
     label = normalise(response.answer)
     # Data sets and spreadsheets store 25 as 025, 25.0 or 2.5E+01.
     accepted = {label, plain_number(label)} - {""}

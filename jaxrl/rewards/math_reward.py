@@ -20,7 +20,9 @@ class MathRunner:
 
     async def call(self, response: Subject, timeout: float) -> Scored:
         assert isinstance(response, Response)
-        return await self._pool.call(pickle.dumps(Response(response.text, [], "stop", response.answer, {})), timeout)
+        return await self._pool.call(
+            pickle.dumps(Response(response.graded_text, [], "stop", response.answer, {})), timeout
+        )
 
     async def close(self) -> None:
         await self._pool.close()
@@ -31,10 +33,10 @@ class ThinkMathRunner(MathRunner):
 
     async def call(self, response: Subject, timeout: float) -> Scored:
         assert isinstance(response, Response)
-        _, finished, answer = response.text.partition("</think>")
+        _, finished, answer = response.graded_text.partition("</think>")
         if not finished:
             return Score(0.0, False, {})
-        return await super().call(dataclasses.replace(response, text=answer), timeout)
+        return await super().call(dataclasses.replace(response, text=answer, text_without_tools=None), timeout)
 
 
 def _load_in_worker() -> Reward:

@@ -11,7 +11,7 @@ def to_score(result: object) -> Score:
     """Takes a number, or a dict with `reward` or `turn_rewards`. Raises ValueError for anything else."""
     fields: dict[object, Any] = dict(result) if isinstance(result, Mapping) else {"reward": result}
     turn_rewards: tuple[float, ...] = ()
-    if isinstance(fields.get("turn_rewards"), list | tuple):
+    if isinstance(turns := fields.get("turn_rewards"), list | tuple) or getattr(turns, "ndim", 0) == 1:
         turn_rewards = tuple(_finite("turn_rewards", value) for value in fields.pop("turn_rewards"))
         fields.setdefault("reward", sum(turn_rewards))
     if "reward" not in fields:

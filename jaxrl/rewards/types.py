@@ -32,6 +32,12 @@ class Response:
     sample: int = 0  # Its place in the group.
     task: str = ""
     episode_score: Score | None = None  # What the episode itself returned, if anything.
+    text_without_tools: str | None = None  # If `text` has tools' results.
+
+    @property
+    def graded_text(self) -> str:
+        """What the built-in rewards read. A tool that returns the answer must not earn the model its reward."""
+        return self.text if self.text_without_tools is None else self.text_without_tools
 
 
 Subject = Response | list[Response]  # of one call. A reward over a group gets a list,

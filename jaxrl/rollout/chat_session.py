@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import itertools
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Self
@@ -34,6 +35,7 @@ class ChatSession:
         self._chat = chat
         self._longest = chat.renderer.max_prompt_tokens + sampling.max_new_tokens
         self._conversations: list[Conversation] = []  # in the order of their last answers
+        self._answers = itertools.count()
         self._requests: set[asyncio.Task] = set()
         self._is_open = False
         self._last_refusal: ApiError | None = None
@@ -96,8 +98,12 @@ class ChatSession:
         if conversation:
             sequence = await self._continue(conversation, new, request)
             self._conversations.remove(conversation)
+            earlier = conversation.sequence
         else:
             sequence = await self._start(new, tools, request)
+            earlier = dataclasses.replace(sequence, prompt_messages=tuple(new))
+        turn_numbers = (*earlier.turn_numbers, next(self._answers))
+        sequence = dataclasses.replace(sequence, prompt_messages=earlier.prompt_messages, turn_numbers=turn_numbers)
         completion = self._completion(sequence, tools, request)
         self._conversations.append(Conversation(sequence, request.tools, request.messages, completion.message))
         return completion

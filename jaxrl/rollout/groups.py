@@ -9,14 +9,15 @@ from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
+from jaxrl.config import RewardConfig
 from jaxrl.data.text import text_of
 from jaxrl.data.types import Problem
 from jaxrl.rewards.scoring import RewardFailed, Scorer
 from jaxrl.rewards.types import Response, Score
 from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.episodes.single_turn import single_turn
-from jaxrl.rollout.transcript import episode_messages
-from jaxrl.rollout.turn_rewards import count_turns
+from jaxrl.rollout.transcript import episode_messages, text_without_tool_results
+from jaxrl.rollout.turn_rewards import count_turns, in_order_of_sequences
 from jaxrl.rollout.turns import Turns
 from jaxrl.rollout.types import Attempt, Episode, Group, Trajectory
 from jaxrl.samplers.types import EpisodeFailed, Sampler, Sampling
@@ -91,6 +92,8 @@ class GroupRunner:
                     trajectory = await self._within_timeout(self.episode(turns, problem))
         except EpisodeFailed as error:
             return error.with_traceback(None)  # A traceback would keep the episode's sequences alive.
+        if trajectory.sequences[0].prompt_messages:
+            trajectory = replace(trajectory, prompt=list(trajectory.sequences[0].prompt_messages))
         if trajectory.prompt is not None:
             problem = replace(problem, messages=trajectory.prompt)
         return _Played(problem, trajectory, draw=key[-2], sample=key[-1])
@@ -115,8 +118,8 @@ class GroupRunner:
             responses = [self._response(each) for each in played]
             scores: Sequence[Score | None]
             try:
-                scores = await self._scores(responses)
-                self._check_turn_rewards(played, scores)
+                given = await self._scores(responses)
+                scores = [self._with_ordered_turn_rewards(*pair) for pair in zip(given, played, strict=True)]
                 error = ""
             except RewardFailed as failure:
                 scores = [None] * len(played)
@@ -142,12 +145,13 @@ class GroupRunner:
             sample=sample,
             task=problem.task,
             episode_score=trajectory.score,
+            text_without_tools=text_without_tool_results(last, self.chat) if trajectory.shown is None else None,
         )
 
     async def _scores(self, responses: list[Response]) -> list[Score]:
         own = [response.episode_score for response in responses if response.episode_score]
         if len(own) == len(responses) and not self.scorer.uses_episode_score:
-            if not self.scorer.needs_answer:
+            if self.scorer.name != RewardConfig().name:
                 _say_once(f"The episode returns its own reward, so {self.scorer.name} is not called.")
             return own
         if self.scorer.needs_answer and not responses[0].answer:
@@ -156,12 +160,13 @@ class GroupRunner:
             return await self.scorer.score_group(responses)
         return [await self.scorer.score(responses[0])]
 
-    def _check_turn_rewards(self, played: list[_Played], scores: list[Score]) -> None:
-        if not self.sampling.temperature:  # A greedy evaluation cannot tell the model's tokens from the given ones.
-            return
-        for each, score in zip(played, scores, strict=True):
-            if score.turn_rewards and len(score.turn_rewards) != (turns := count_turns(each.trajectory)):
-                raise RewardFailed(f"`turn_rewards` has {len(score.turn_rewards)} number(s) for {turns} turn(s)")
+    def _with_ordered_turn_rewards(self, score: Score, played: _Played) -> Score:
+        # A greedy evaluation may not tell the model's tokens from the given ones.
+        if not score.turn_rewards or not self.sampling.temperature:
+            return score
+        if len(score.turn_rewards) != (turns := count_turns(played.trajectory)):
+            raise RewardFailed(f"`turn_rewards` has {len(score.turn_rewards)} number(s) for {turns} turn(s)")
+        return replace(score, turn_rewards=in_order_of_sequences(score.turn_rewards, played.trajectory))
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ _DSML = "\uff5cDSML\uff5c"
 _JSON = {"name": "json", "args": {}}
 _VERBATIM = {"name": "text", "args": {"strip": False}}
 
+# A parameter that is never closed ends with its call. Otherwise a turn that repeats one would take quadratic time.
 FORMATS = {
     # Qwen2.5, Qwen3 and Hermes: <tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>
     "hermes": ToolFormat("<tool_call>", {"open": "<tool_call>", "close": "</tool_call>"}),
@@ -51,7 +52,7 @@ FORMATS = {
             "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]*)>",
             "close_pattern": r"</function>\s*</tool_call>",
             "content": "xml-inline",
-            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
+            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?(?:</parameter>|\Z)"},
             "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
         },
     ),
@@ -64,7 +65,7 @@ FORMATS = {
             "content": "xml-inline",
             "content_args": {
                 "tag_pattern": rf'<{_DSML}parameter name="(?P<key>[^"]*)" string="(?P<string>true|false)">'
-                rf"(?P<value>.*?)</{_DSML}parameter>",
+                rf"(?P<value>.*?)(?:</{_DSML}parameter>|\Z)",
                 "value_parser_by": {"group": "string", "parsers": {"true": _VERBATIM, "false": _JSON}},
             },
             "transform": {"function": {"name": "{name}", "arguments": "{content}"}},

@@ -1,5 +1,6 @@
 """An episode as messages, for rewards and logs."""
 
+import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -26,7 +27,26 @@ def episode_messages(
             return [{"role": "assistant", "content": text}]
         if len(sequences) == 1 and not (chat.tool_format and chat.tool_format.mark in text):
             return [{"role": "assistant", "content": text}]  # the common case, which needs no decoding
-    return [message for sequence in sequences for message in _messages_of(sequence, chat, tools)]
+    messages = list(_messages_of(sequences[0], chat, tools))
+    for sequence in sequences[1:]:
+        asked = itertools.takewhile(lambda message: message["role"] != "assistant", reversed(sequence.prompt_messages))
+        messages += [*reversed(list(asked)), *_messages_of(sequence, chat, tools)]
+    return messages
+
+
+def text_without_tool_results(sequence: Sequence, chat: Chat) -> str | None:
+    """The response with a line break in place of each reply of tools. None if it has no such reply."""
+    results = [reply for reply in sequence.replies if any(message["role"] == "tool" for message in reply.messages)]
+    if not results:
+        return None
+    starts = [0, *(reply.end for reply in results)]
+    ends = [
+        *(reply.start - reply.after_stop_token for reply in results),
+        len(sequence.response) - sequence.ends_with_stop_token,
+    ]
+    return "\n".join(
+        text_of(chat.tokenizer, sequence.response[start:end]) for start, end in zip(starts, ends, strict=True)
+    )
 
 
 def read_turn(

@@ -13,6 +13,15 @@ def count_turns(trajectory: Trajectory) -> int:
     return sum(len(_turn_ends(sequence)) for sequence in trajectory.sequences)
 
 
+def in_order_of_sequences(rewards: tuple[float, ...], trajectory: Trajectory) -> tuple[float, ...]:
+    """A harness gives its turns' rewards in the order of its answers, and its conversations may have alternated."""
+    numbers = [number for sequence in trajectory.sequences for number in sequence.turn_numbers]
+    if len(set(numbers)) != len(rewards):  # They are not all from one chat.
+        return rewards
+    by_number = dict(zip(sorted(numbers), rewards, strict=True))
+    return tuple(by_number[number] for number in numbers)
+
+
 def with_turn_rewards(trained: Trajectory, attempt: Attempt) -> Trajectory:
     """Puts each turn's reward on the last loss token up to its end. `trained` is the attempt's, with its final mask.
 

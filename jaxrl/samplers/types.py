@@ -50,6 +50,8 @@ class Sequence:
     temperatures: np.ndarray | None = None  # of each response token, if any differs from the run's
     stop_string: str | None = None  # the one that ended the response, if any did
     budget_spent: bool = False  # its episode asked for another turn, and there was no room
+    prompt_messages: tuple[dict[str, Any], ...] = ()  # of a harness's request, which `prompt` was rendered from
+    turn_numbers: tuple[int, ...] = ()  # of its turns, among all that its harness was answered
     rewards: np.ndarray | None = None  # paid at each response token, where a critic learns from each turn's reward
     replies: tuple[Reply, ...] = ()
 

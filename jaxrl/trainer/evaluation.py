@@ -47,11 +47,18 @@ class Evaluator:
         """Returns the metrics and the responses of the weights of `step`, which must have been published."""
         metrics: Metrics = {}
         records: list[Response] = []
+        failures = []
         for each in self.sets:
             await each.runner.sampler.ready(step)
             # Every evaluation uses the same random numbers; training, which counts its steps from 1, uses others.
             groups = await each.runner.run(enumerate(each.problems), (self.seed, 0))
-            _check_errors(groups)
+            if failure := _check_errors(groups, each.name):
+                # From the start, it is a mistake. Later it may be one service's outage, which the other sets outlast.
+                failures.append(failure)
+                if step == 0 or len(failures) == len(self.sets):
+                    raise Stopped(f"Error: {failure}")
+                log.warning("No accuracy is logged, because %s", failure)
+                continue
             prefix = f"eval/{each.name}/" if each.name else "eval/"
             metrics |= {prefix + name: value for name, value in _metrics(groups, each.runner.samples).items()}
             labels = {"step": step, "set": each.name} if each.name else {"step": step}
@@ -61,10 +68,10 @@ class Evaluator:
     def _of_tasks(self, metrics: Metrics) -> Metrics:
         """Each task's accuracy, and the tasks' means by weight, which stand for the whole mixture."""
         weights = {each.name: self.task_weights[each.name] for each in self.sets if each.name in self.task_weights}
-        summary: Metrics = {f"task/{name}/eval_accuracy": metrics[f"eval/{name}/accuracy"] for name in weights}
+        summary: Metrics = {f"task/{name}/eval_accuracy": metrics.get(f"eval/{name}/accuracy") for name in weights}
         for key in ("accuracy", "reward_mean", "length"):
-            known = {name: weight for name, weight in weights.items() if metrics[f"eval/{name}/{key}"] is not None}
-            if any(known.values()):
+            known = {name: weight for name, weight in weights.items() if metrics.get(f"eval/{name}/{key}") is not None}
+            if known == weights and any(known.values()):
                 summary[f"eval/{key}"] = fmean(
                     [number(metrics, f"eval/{name}/{key}") for name in known], known.values()
                 )
@@ -76,15 +83,17 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
-def _check_errors(groups: Sequence[Group]) -> None:
-    """Warns of failed episodes and rewards, and stops the run if nothing else is left."""
+def _check_errors(groups: Sequence[Group], name: str) -> str:
+    """Warns of failed episodes and rewards. If nothing else is left, it returns why instead."""
     errors = [error for group in groups for error in (*group.errors, *group.failures)]
     if not errors:
-        return
+        return ""
     what = "episode" if any(group.failures for group in groups) else "reward"
     if not any(group.scores for group in groups):
-        raise Stopped(f"Error: the {what} failed on every response of the evaluation. The first: {errors[0]}")
+        where = f"the evaluation on {name}" if name else "the evaluation"
+        return f"the {what} failed on every response of {where}. The first: {errors[0]}"
     log.warning("The %s failed on %d response(s), which count as wrong. The first: %s", what, len(errors), errors[0])
+    return ""
 
 
 def _metrics(groups: Sequence[Group], samples: int) -> Metrics:

@@ -316,6 +316,8 @@ def test_comparing_outputs(output, expected, passes):
         ("1. Write\n   ```py\n   a\n   b\n   ```", "a\nb"),
         ("<think>```python\ndraft\n```</think>bare", "bare"),
         ("<think>```python\ndraft\n```</think>\n", ""),
+        ("<think>```python\ndraft\n```\nOr perhaps", ""),
+        ("```python\ndef f(): ...\n```\n```python\ndef test_f(): ...\n```", "def f(): ..."),
     ],
 )
 def test_finding_the_code(text, code):

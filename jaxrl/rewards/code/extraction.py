@@ -6,16 +6,18 @@ import textwrap
 # It matches an unclosed block too, or a response that repeats an opening fence would take quadratic time.
 _BLOCK = re.compile(r"```[ \t]*+([\w+#-]*+)[^\n`]*+\n(.*?)(^[ \t]*+```|```[ \t]*+$|\Z)", re.DOTALL | re.MULTILINE)
 _PYTHON = ("python", "python3", "py")
-_DEFINITION = re.compile(r"^[ \t]*(?:def|class) ", re.MULTILINE)
+_DEFINITION = re.compile(r"^[ \t]*(?:def (?!test_)|class (?!Test))", re.MULTILINE)
 
 
 def extract_code(text: str, preamble: str, *, is_program: bool) -> list[str]:
     """The sources to run in turn, or none if the response has no code.
 
     The solution is the last block of Python after any thinking, or else the whole text. Unless it is a program, a
-    block that defines nothing is taken for an example of use.
+    block that defines nothing but tests is taken for an example of use.
     """
     text = text.rpartition("</think>")[2]
+    if text.lstrip().startswith("<think>"):  # It never finished, so its code is a draft.
+        return []
     found = [(language, code) for language, code, closing in _BLOCK.findall(text) if closing]
     blocks = [code for language, code in found if language.lower() in _PYTHON]
     blocks = blocks or [code for language, code in found if not language]

@@ -86,7 +86,9 @@ class Code(Grader):
                 cases = read_cases(response.row, self._arguments.column)
             except UserError as error:
                 raise RewardFailed(f"code: {error}") from None
-            code = extract_code(response.text, read_preamble(response.row), is_program=isinstance(cases[0], Program))
+            code = extract_code(
+                response.graded_text, read_preamble(response.row), is_program=isinstance(cases[0], Program)
+            )
             if not code:
                 return Score(0.0, False, {"timed_out": 0.0})
             for _ in range(self._attempts):
