@@ -126,6 +126,7 @@ async def run_step(leader: Hosts, config: Config, model: Transformer, packing: P
     groups = make_groups(config, packing)
     shards = np.array_split(np.arange(model.layout.shards("tokens")), HOSTS)
     plan_batches([], 1, config, packing)  # a run compiles the advantages once
+    await leader.worker.call(Worker.finish_staging)  # The hosts have started.
     with timed("commands"):
         for _ in range(OTHER_COMMANDS):
             await leader.worker.call(Worker.finish_staging)
