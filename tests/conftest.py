@@ -62,10 +62,12 @@ def restore_logging():
     handlers = logger.handlers[:]
     level = logger.level
     propagate = logger.propagate
+    root_level = logging.root.level  # A library may lower it, and jaxrl then leaves the log to the root's handlers.
     yield
     logger.handlers[:] = handlers
     logger.propagate = propagate
     logger.setLevel(level)
+    logging.root.setLevel(root_level)
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,7 @@ FORMATS = {
     # Qwen2.5, Qwen3 and Hermes: <tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>
     "hermes": ToolFormat("<tool_call>", {"open": "<tool_call>", "close": "</tool_call>"}),
     # Llama 3.1 to 3.3, as the whole turn: {"name": "f", "parameters": {"a": 1}}
-    "llama": ToolFormat(
+    "bare_json": ToolFormat(
         '"name"',
         {
             "open_pattern": r"\A\s*(?:<\|python_tag\|>\s*)?"

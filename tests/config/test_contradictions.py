@@ -29,7 +29,7 @@ from jaxrl.learner.settings import importance_level
         ("grpo", "kl.coef=1 kl.estimator=k1", "expected gradient of 0"),
         ("grpo", "importance.mask_old_tokens=true", "no effect at rollout.max_staleness=0"),
         ("grpo", "data.replacement=true data.shuffle=false", "needs data.shuffle"),
-        ("grpo", "rollout.episode=tools", "must be single_turn, delethink, calculator or"),
+        ("grpo", "rollout.episode=tool", "must be single_turn, delethink, calculator, .* or"),
         ("grpo", "eval.chunks=3", "needs rollout.episode=delethink"),
         ("delethink:r1-1.5b-24k", "delethink.keep_tail=8092", r"\(8192\) must be less than a chunk's context"),
         ("delethink:r1-1.5b-24k", "eval.max_new_tokens=4096", "no room to think"),

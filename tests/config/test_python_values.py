@@ -59,7 +59,7 @@ def test_callables_and_rows_are_valid_settings(function, rows):
     [
         ("reward.name", 3, "reward.name must be a name or a callable; got 3"),
         ("data.train", [], "data.train is empty"),
-        ("data.train", ["a.jsonl"], r"data.train must be a name, a list of dicts or .*; got \['a.jsonl'\]"),
+        ("data.train", ["a.jsonl"], r"data.train must be a name, a list of dicts, .*; got \['a.jsonl'\]"),
         ("data.train", iter(ROWS), "got list_iterator"),
         ("data.train", datasets.DatasetDict(), "got DatasetDict. Choose a split"),
         ("data.eval", datasets.Dataset.from_list(ROWS).to_iterable_dataset(), "got IterableDataset"),

@@ -26,7 +26,7 @@ TOOLS = [
 ARGUMENTS = {"text": ' é "a" {b};\n  c <d>', "id": "007", "n": 7, "more": {"list": [1.5, None, True]}}
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Note it."}]
 FAMILIES = {"qwen2_5": "hermes", "qwen3": "hermes", "qwen3_6": "qwen_xml", "deepseek_v4": "dsml"}
-FAMILIES |= {"llama3_1": "llama", "llama3_2": "llama"}
+FAMILIES |= {"llama3_1": "bare_json", "llama3_2": "bare_json"}
 
 
 @pytest.fixture
@@ -134,9 +134,9 @@ def test_llama_may_tag_its_calls_and_end_them_with_its_other_stop_token(template
         ("hermes", '<tool_call>{"name": "a", "arguments": "{\\"b\\": 1}"}</tool_call>', ["a"]),
         ("hermes", '<tool_call>{"name": "a", "arguments": {"code": "1\n2"}}', ["a"]),
         ("hermes", "<tool_call>" + "[" * 100_000, ["not valid JSON"]),
-        ("llama", '{"name": "Ada", "age": 36}', []),
-        ("llama", 'Write {"name": "a", "parameters": {}}', []),
-        ("llama", '{"name": "a", "parameters": {', ["not valid JSON"]),
+        ("bare_json", '{"name": "Ada", "age": 36}', []),
+        ("bare_json", 'Write {"name": "a", "parameters": {}}', []),
+        ("bare_json", '{"name": "a", "parameters": {', ["not valid JSON"]),
         (
             "dsml",
             deepseek('<|DSML|invoke name="a"><|DSML|parameter name="b" string="false">x</|DSML|parameter>'),
