@@ -56,18 +56,12 @@ def quick_starts():
 
 
 @pytest.fixture(autouse=True)
-def restore_logging():
-    """A command run in this process sets up logging, which would print into later tests' output."""
+def fresh_logging():
+    """A run in this process sets up logging, in a module's fixture too, and that would print to an old stream."""
     logger = logging.getLogger("jaxrl")
-    handlers = logger.handlers[:]
-    level = logger.level
-    propagate = logger.propagate
-    root_level = logging.root.level  # A library may lower it, and jaxrl then leaves the log to the root's handlers.
-    yield
-    logger.handlers[:] = handlers
-    logger.propagate = propagate
-    logger.setLevel(level)
-    logging.root.setLevel(root_level)
+    logger.handlers.clear()
+    logger.propagate = True
+    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

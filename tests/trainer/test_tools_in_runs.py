@@ -5,7 +5,6 @@ import pytest
 import jaxrl
 from jaxrl.errors import UserError
 from jaxrl.flags import load_config
-from jaxrl.telemetry.console import log_to_stderr
 from tests import tiny_runs
 
 TEMPLATE = (
@@ -33,7 +32,6 @@ def config(tiny_folder, task, tmp_path):
 
 def start(config, capsys):
     """Returns what the run prints as it starts."""
-    log_to_stderr()  # whatever an earlier test's libraries have done to logging
     with jaxrl.open_run(config):
         return capsys.readouterr().err
 
