@@ -22,7 +22,7 @@ class StoppedWhenFinished(Stopped):
 
 @contextmanager
 def naming(entry: str) -> Iterator[None]:
-    """Starts the message of any UserError with `entry`, the key of the task or the set that it is about."""
+    """Starts the message of any UserError with `entry`, the task, the set or the row that it is about."""
     try:
         yield
     except UserError as error:

@@ -7,11 +7,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from types import FrameType
 
 import fsspec.config
 import jax
+
+from jaxrl.user_cache import cache_folder
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _our_cache_folders: set[str | None] = {None}
@@ -26,8 +27,7 @@ def configure_process(shared_folder: str | None = None) -> None:
     fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     chosen_in_script = jax.config.values["jax_compilation_cache_dir"] not in _our_cache_folders
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ and not chosen_in_script:
-        own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
-        folder = f"{shared_folder or own}/xla"
+        folder = f"{shared_folder or cache_folder()}/xla"
         _our_cache_folders.add(folder)
         jax.config.update("jax_compilation_cache_dir", folder)
     if "://" in (jax.config.values["jax_compilation_cache_dir"] or ""):

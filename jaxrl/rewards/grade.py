@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import TextIO
 
 from jaxrl.config import RewardConfig
-from jaxrl.errors import UserError
+from jaxrl.errors import naming
 from jaxrl.rewards.response_files import read_responses
 from jaxrl.rewards.scoring import RewardFailed, Scorer
 from jaxrl.rewards.types import Response, Score
@@ -36,11 +36,9 @@ def _check_file(path: str, scorer: Scorer) -> tuple[int, Counter[int]]:
         total += 1
         if scorer.needs_group:
             group_sizes[response.group] += 1
-        try:
-            if scorer.check_row:
+        if scorer.check_row:
+            with naming(place):
                 scorer.check_row(response.row)
-        except UserError as error:
-            raise UserError(f"{place}: {error}") from None
     return total, group_sizes
 
 

@@ -56,7 +56,7 @@ class _WorkersRunner:
     """Calls the reward in workers, until it meets something that cannot be sent to one, such as a socket in a row."""
 
     def __init__(self, config: RewardConfig, load: Callable[[], Reward], pool: WorkerPool) -> None:
-        self.pool = pool
+        self._pool = pool
         self._config = config
         self._load = load
         self._local: LocalRunner | None = None
@@ -64,7 +64,7 @@ class _WorkersRunner:
     async def call(self, response: Subject, timeout: float) -> Scored:
         try:
             if not self._local:
-                return await self.pool.call(pickle_for_worker(response), timeout)
+                return await self._pool.call(pickle_for_worker(response), timeout)
         except pickle.PickleError as error:
             if not self._local:
                 log.warning(_in_this_process(self._config.name, f"a worker cannot be sent its input ({error})"))
@@ -72,7 +72,7 @@ class _WorkersRunner:
         return await self._local.call(response, timeout)
 
     async def close(self) -> None:
-        await self.pool.close()
+        await self._pool.close()
         if self._local:
             await self._local.close()
 

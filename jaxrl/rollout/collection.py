@@ -52,6 +52,7 @@ class Collection:
         if group.errors or group.failures:
             self.failed.append(group.without_routes())
             return True
+        # Not `losses.is_informative`, which would import JAX.
         if dynamic_sampling and len(set(group.correct)) == 1:
             self.uniform.append(group.without_routes())
             return True

@@ -13,6 +13,7 @@ from pathlib import Path
 from jaxrl.errors import UserError
 from jaxrl.models.checkpoints.bucket import BucketFile
 from jaxrl.models.checkpoints.room import room_for
+from jaxrl.user_cache import cache_folder
 
 _BYTES_AT_ONCE = 2**25
 _FILES_AT_ONCE = 8
@@ -25,7 +26,7 @@ def copy_files(url: str, contents: Mapping[str, bytes], weights: Mapping[BucketF
     """
     generations = sorted((file.name, file.generation) for file in weights)
     digest = hashlib.sha256(repr((url, sorted(contents.items()), generations)).encode()).hexdigest()[:16]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl" / "models"
+    cache = cache_folder() / "models"
     folder = cache / f"{url.rpartition('/')[2]}-{digest}"
     if nested := [file.name for file in weights if "/" in file.name]:
         raise UserError(f"Cannot copy {url}: its index names {nested[0]}, which is not in that folder itself.")

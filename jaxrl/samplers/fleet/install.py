@@ -1,7 +1,6 @@
 """`jaxrl install-sglang`: SGLang and the plugin, in an environment of their own."""
 
 import logging
-import os
 import shutil
 import subprocess
 import sys
@@ -11,13 +10,14 @@ from pathlib import Path
 import jaxrl_sglang
 from jaxrl.errors import UserError
 from jaxrl.samplers.fleet.compilers import missing_compiler
+from jaxrl.user_cache import cache_folder
 
 log = logging.getLogger("jaxrl")
 
 
 def environment() -> Path:
     """The folder of the virtual environment."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl" / "sglang"
+    return cache_folder() / "sglang"
 
 
 def installed_kind() -> str | None:
