@@ -67,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("out")
     sub.add_argument("--step", type=int, help="default: the latest")
     sub.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    sub.add_argument("--adapter", action="store_true", help="write only LoRA's adapter, as PEFT does")
 
     sub = command("grade", _grade, "Score rows of `response` and `answer`, printing one JSON line for each.")
     sub.add_argument("file")
@@ -147,7 +148,10 @@ def _report(arguments: argparse.Namespace, _: list[str]) -> None:
 
 def _export(arguments: argparse.Namespace, _: list[str]) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # the accelerators may be busy with the run itself
-    from jaxrl.trainer.export import export
+    if arguments.adapter:
+        from jaxrl.trainer.export_adapter import export
+    else:
+        from jaxrl.trainer.export import export
 
     checkpoint = export(arguments.run_dir, arguments.out, arguments.step, arguments.dtype)
     print(f"Exported {checkpoint} to {arguments.out}.", file=sys.stderr)

@@ -15,6 +15,9 @@ class ModelConfig:
     init_from: str = setting("", "Start from another run's weights: its folder, or `FOLDER/checkpoints/STEP`.")
     lora_rank: int = setting(0, "Train low-rank adapters of this rank and freeze the rest; 0 trains everything.", low=0)
     lora_alpha: float = setting(32.0, "Adapters are scaled by `lora_alpha / lora_rank`.", above=0)
+    lora_modules: tuple[str, ...] = setting(
+        (), "The modules that get an [adapter](adapters.md), such as `q_proj,v_proj`; empty for all projections."
+    )
 
 
 @dataclass(slots=True)
