@@ -17,7 +17,7 @@ from jaxrl.models.architecture import Architecture
 from jaxrl.models.checkpoints.tensors import Tensor
 from jaxrl.models.parts.embedding import EmbeddingAndHead
 from jaxrl.models.parts.moe import Routes
-from jaxrl.models.parts.weight import Lora, Weight
+from jaxrl.models.parts.weight import Weight
 from jaxrl.parallel.sharding import Layout
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ class Family(ABC, Generic[BlockT]):
         return EmbeddingAndHead(self.arch)
 
     @abstractmethod
-    def block(self, lora: Lora) -> BlockT:
+    def block(self) -> BlockT:
         """Builds a layer, likewise. It has the weights of every kind of layer."""
 
     def describe(self, name: str, weight: Weight) -> Weight:

@@ -21,6 +21,7 @@ from jaxrl.models.architecture import Architecture
 from jaxrl.models.families import family_named
 from jaxrl.models.family import Family, Residual
 from jaxrl.models.parts.embedding import EmbeddingAndHead
+from jaxrl.models.parts.linear import add_adapters
 from jaxrl.models.parts.weight import NO_LORA, Lora, Weight
 from jaxrl.parallel.sharding import ArrayT, Layout
 
@@ -101,7 +102,9 @@ class Transformer:
         self.remat = remat
         family = self.family
         self._embedding_and_head, outside_layers = _split(family.embedding_and_head())
-        self._block, in_layer = _split(family.block(lora))
+        block = family.block()
+        add_adapters([block], lora)
+        self._block, in_layer = _split(block)
         self.weights = {name: family.describe(name, weight) for name, weight in outside_layers.items()}
         for name, weight in in_layer.items():
             weight = family.describe(f"layers.{name}", weight)

@@ -20,7 +20,6 @@ from jaxrl.models.parts.feed_forward import MLP
 from jaxrl.models.parts.moe import MixtureOfExperts, Routes
 from jaxrl.models.parts.norms import RMSNorm
 from jaxrl.models.parts.rotary import Rotation, read_rope, rotation_at
-from jaxrl.models.parts.weight import Lora
 from jaxrl.parallel.sharding import Layout, row_order
 
 if TYPE_CHECKING:
@@ -30,11 +29,11 @@ if TYPE_CHECKING:
 class Block(nnx.Module):
     """One layer: attention, and then an MLP or a mixture of experts."""
 
-    def __init__(self, arch: Architecture, lora: Lora) -> None:
+    def __init__(self, arch: Architecture) -> None:
         self.input_layernorm = RMSNorm(arch.width, arch.norm_eps)
-        self.self_attn = Attention(arch, lora)
+        self.self_attn = Attention(arch)
         self.post_attention_layernorm = RMSNorm(arch.width, arch.norm_eps)
-        self.mlp: MixtureOfExperts | MLP = MixtureOfExperts(arch) if arch.experts else MLP(arch, lora)
+        self.mlp: MixtureOfExperts | MLP = MixtureOfExperts(arch) if arch.experts else MLP(arch)
 
     def __call__(
         self, x: Float[Array, "tokens width"], rotation: Rotation, attend: Attend, routes: Routes | None, layout: Layout
@@ -89,8 +88,8 @@ class Standard(Family[Block]):
             rope_gain=rope.gain,
         )
 
-    def block(self, lora: Lora) -> Block:
-        return Block(self.arch, lora)
+    def block(self) -> Block:
+        return Block(self.arch)
 
     def row_order(self, row_length: int) -> Int[np.ndarray, " {row_length}"]:
         return row_order(row_length, self.layout.context)

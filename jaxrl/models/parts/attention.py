@@ -10,7 +10,6 @@ from jaxrl.models.architecture import Architecture
 from jaxrl.models.parts.linear import Linear
 from jaxrl.models.parts.norms import RMSNorm
 from jaxrl.models.parts.rotary import Rotation, rotate
-from jaxrl.models.parts.weight import Lora
 from jaxrl.parallel.sharding import Layout
 
 # Takes rotated queries, rotated keys and values. Returns the output and, in sampling, the layer's new cache.
@@ -20,15 +19,15 @@ Attend = Callable[[Array, Array, Array], tuple[Array, LayerCache | None]]
 class Attention(nnx.Module):
     """The projections around attention. The caller's `attend` works over packed rows, or over the sampler's cache."""
 
-    def __init__(self, arch: Architecture, lora: Lora) -> None:
+    def __init__(self, arch: Architecture) -> None:
         self.head_dim = arch.head_dim
         self.qk_norm = arch.qk_norm
         query_width = arch.heads * arch.head_dim
         key_width = arch.kv_heads * arch.head_dim
-        self.q_proj = Linear((query_width, arch.width), ("heads", "embed"), lora, arch.qkv_bias)
-        self.k_proj = Linear((key_width, arch.width), ("heads", "embed"), lora, arch.qkv_bias)
-        self.v_proj = Linear((key_width, arch.width), ("heads", "embed"), lora, arch.qkv_bias)
-        self.o_proj = Linear((arch.width, query_width), ("embed", "heads"), lora, arch.out_bias)
+        self.q_proj = Linear((query_width, arch.width), ("heads", "embed"), arch.qkv_bias)
+        self.k_proj = Linear((key_width, arch.width), ("heads", "embed"), arch.qkv_bias)
+        self.v_proj = Linear((key_width, arch.width), ("heads", "embed"), arch.qkv_bias)
+        self.o_proj = Linear((arch.width, query_width), ("embed", "heads"), arch.out_bias)
         if arch.qk_norm:
             self.q_norm = RMSNorm(arch.head_dim, arch.norm_eps)
             self.k_norm = RMSNorm(arch.head_dim, arch.norm_eps)

@@ -7,7 +7,6 @@ from jaxtyping import Array, Float
 
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.parts.linear import Linear
-from jaxrl.models.parts.weight import Lora
 from jaxrl.parallel.sharding import Layout
 
 
@@ -23,11 +22,11 @@ def swiglu(
 
 
 class MLP(nnx.Module):
-    def __init__(self, arch: Architecture, lora: Lora) -> None:
+    def __init__(self, arch: Architecture) -> None:
         self.limit = arch.swiglu_limit
-        self.gate_proj = Linear((arch.mlp_width, arch.width), ("mlp", "embed"), lora, arch.mlp_bias)
-        self.up_proj = Linear((arch.mlp_width, arch.width), ("mlp", "embed"), lora, arch.mlp_bias)
-        self.down_proj = Linear((arch.width, arch.mlp_width), ("embed", "mlp"), lora, arch.mlp_bias)
+        self.gate_proj = Linear((arch.mlp_width, arch.width), ("mlp", "embed"), arch.mlp_bias)
+        self.up_proj = Linear((arch.mlp_width, arch.width), ("mlp", "embed"), arch.mlp_bias)
+        self.down_proj = Linear((arch.width, arch.mlp_width), ("embed", "mlp"), arch.mlp_bias)
 
     def __call__(self, x: Float[Array, "tokens width"], layout: Layout) -> Float[Array, "tokens width"]:
         return self.down_proj(swiglu(self.gate_proj(x, layout), self.up_proj(x, layout), self.limit), layout)

@@ -1,30 +1,36 @@
 """A linear projection, with an optional bias and LoRA adapter."""
 
+from collections.abc import Iterable
+
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
+from jaxrl.errors import UserError
 from jaxrl.kernels.matmul import project
-from jaxrl.models.parts.weight import Lora, param
+from jaxrl.models.parts.weight import NO_LORA, Lora, param
 from jaxrl.parallel.sharding import Layout, gathered
 
 
 class Linear(nnx.Module):
     """x W^T + b. `shape` and `axes` are those of W: outputs first, then inputs."""
 
-    def __init__(self, shape: tuple[int, int], axes: tuple[str | None, str], lora: Lora, bias: bool) -> None:
-        outputs, inputs = shape
-        output_axis, input_axis = axes
+    def __init__(self, shape: tuple[int, int], axes: tuple[str | None, str], bias: bool = False) -> None:
+        self.shape = shape
         self.axes = axes
-        self.lora = lora
+        self.lora = NO_LORA
         self.has_bias = bias
         self.weight = param(shape, *axes)
         if bias:
-            self.bias = param((outputs,), gathered(axes)[0], decayed=False)
-        if lora.rank:
-            self.lora_a = param((lora.rank, inputs), None, input_axis, adapter=True)
-            self.lora_b = param((outputs, lora.rank), output_axis, None, adapter=True)
+            self.bias = param(shape[:1], gathered(axes)[0], decayed=False)
+
+    def add_adapter(self, lora: Lora) -> None:
+        outputs, inputs = self.shape
+        output_axis, input_axis = self.axes
+        self.lora = lora
+        self.lora_a = param((lora.rank, inputs), None, input_axis, adapter=True)
+        self.lora_b = param((outputs, lora.rank), output_axis, None, adapter=True)
 
     def __call__(self, x: Float[Array, "tokens inputs"], layout: Layout) -> Float[Array, "tokens outputs"]:
         output_axis, input_axis = self.axes
@@ -38,3 +44,29 @@ class Linear(nnx.Module):
         # Rematerialisation may keep this for the backward pass, in a stack over the layers.
         kept = checkpoint_name(y.astype(jnp.promote_types(y.dtype, layout.stack_dtype)), "matmul")
         return kept.astype(y.dtype)
+
+
+def add_adapters(blocks: Iterable[nnx.Module], lora: Lora) -> None:
+    """Gives an adapter to each trainable projection that `lora` names. As in PEFT, a name is the end of a path."""
+    if not lora.rank:
+        return
+    projections = [
+        (".".join(map(str, path)), node)
+        for block in blocks
+        for path, node in nnx.iter_graph(block)
+        if isinstance(node, Linear) and node.weight.get_value().trained
+    ]
+    paths = sorted({path for path, _ in projections})
+    for name in lora.modules:
+        if not any(_ends_with(path, name) for path in paths):
+            raise UserError(
+                f"model.lora_modules has {name!r}, which is no projection of this model that can take an adapter. "
+                f"Choose from these, or their last parts: {', '.join(paths)}."
+            )
+    for path, projection in projections:
+        if not lora.modules or any(_ends_with(path, name) for name in lora.modules):
+            projection.add_adapter(lora)
+
+
+def _ends_with(path: str, name: str) -> bool:
+    return f".{path}".endswith(f".{name}")

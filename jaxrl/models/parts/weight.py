@@ -1,11 +1,15 @@
 """Descriptions of weights. Modules are built from these, and arrays take their place when a pass binds the module."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxrl.config import ModelConfig
 from jaxrl.parallel.sharding import Axes
+
+ModuleT = TypeVar("ModuleT", bound=nnx.Module)
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,11 @@ class Lora:
 
     rank: int = 0
     alpha: float = 1.0
+    modules: tuple[str, ...] = ()  # the ends of the paths of the projections that get one; empty for all
+
+    @staticmethod
+    def of(config: ModelConfig) -> "Lora":
+        return Lora(config.lora_rank, config.lora_alpha, tuple(config.lora_modules))
 
     @property
     def scale(self) -> float:
@@ -50,6 +59,14 @@ def param(
 ) -> nnx.Param:
     """Declares a module's weight. The arguments are the fields of `Weight`."""
     return nnx.Param(Weight(shape, axes, precise, decayed, adapter, trained, integer, layers))
+
+
+def frozen(module: ModuleT) -> ModuleT:
+    """Marks all of a module's weights as ones that no gradient reaches."""
+    for _, node in nnx.iter_graph(module):
+        if isinstance(node, nnx.Param):
+            node.set_value(replace(node.get_value(), trained=False))
+    return module
 
 
 class Matrix(nnx.Module):

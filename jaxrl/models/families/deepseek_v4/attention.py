@@ -19,7 +19,7 @@ from jaxrl.models.families.deepseek_v4.history import History
 from jaxrl.models.family import LayerNumber
 from jaxrl.models.parts.linear import Linear
 from jaxrl.models.parts.norms import RMSNorm, unit_rms
-from jaxrl.models.parts.weight import NO_LORA, Lora, Matrix, param
+from jaxrl.models.parts.weight import Matrix, frozen, param
 from jaxrl.parallel.sharding import Layout
 
 
@@ -40,12 +40,12 @@ def rotate(
 class Compressor(nnx.Module):
     """Pools each block of tokens into one entry, by a softmax over the tokens for each channel."""
 
-    def __init__(self, arch: V4Architecture, compression: Compression, lora: Lora) -> None:
+    def __init__(self, arch: V4Architecture, compression: Compression) -> None:
         self.compression = compression
         self.frequencies = arch.compressed_frequencies
         outputs = compression.blocks * compression.width
-        self.wkv = Linear((outputs, arch.width), (None, "embed"), lora, bias=False)
-        self.wgate = Linear((outputs, arch.width), (None, "embed"), lora, bias=False)
+        self.wkv = Linear((outputs, arch.width), (None, "embed"))
+        self.wgate = Linear((outputs, arch.width), (None, "embed"))
         # The gates' bias for each place in a block.
         self.ape = param((compression.ratio, outputs), None, None, precise=True, decayed=False)
         self.norm = RMSNorm(compression.width, arch.norm_eps)
@@ -75,9 +75,9 @@ class Indexer(nnx.Module):
 
     def __init__(self, arch: V4Architecture) -> None:
         self.arch = arch
-        self.compressor = Compressor(arch, arch.index, NO_LORA)
-        self.wq_b = Linear((arch.index_heads * arch.index.width, arch.query_rank), (None, "embed"), NO_LORA, bias=False)
-        self.weights_proj = Linear((arch.index_heads, arch.width), (None, "embed"), NO_LORA, bias=False)
+        self.compressor = Compressor(arch, arch.index)
+        self.wq_b = Linear((arch.index_heads * arch.index.width, arch.query_rank), (None, "embed"))
+        self.weights_proj = Linear((arch.index_heads, arch.width), (None, "embed"))
 
     def __call__(
         self, x: Float[Array, "tokens width"], latent: Float[Array, "tokens rank"], history: History, layout: Layout
@@ -96,23 +96,23 @@ class Attention(nnx.Module):
     It has the parts of every kind of layer, so that one scan runs all layers and each takes its own branch.
     """
 
-    def __init__(self, arch: V4Architecture, lora: Lora) -> None:
+    def __init__(self, arch: V4Architecture) -> None:
         self.arch = arch
         query_width = arch.heads * arch.head_dim
         grouped_width = arch.groups * arch.group_rank
-        self.wq_a = Linear((arch.query_rank, arch.width), (None, "embed"), lora, bias=False)
+        self.wq_a = Linear((arch.query_rank, arch.width), (None, "embed"))
         self.q_norm = RMSNorm(arch.query_rank, arch.norm_eps)
-        self.wq_b = Linear((query_width, arch.query_rank), ("heads", "embed"), lora, bias=False)
-        self.wkv = Linear((arch.head_dim, arch.width), (None, "embed"), lora, bias=False)
+        self.wq_b = Linear((query_width, arch.query_rank), ("heads", "embed"))
+        self.wkv = Linear((arch.head_dim, arch.width), (None, "embed"))
         self.kv_norm = RMSNorm(arch.head_dim, arch.norm_eps)
         self.attn_sink = param((arch.heads,), "heads", precise=True, decayed=False)
         self.wo_a = Matrix((grouped_width, query_width // arch.groups), "heads", "embed")
-        self.wo_b = Linear((arch.width, grouped_width), ("embed", "heads"), lora, bias=False)
+        self.wo_b = Linear((arch.width, grouped_width), ("embed", "heads"))
         if CSA in arch.kinds:
-            self.csa = Compressor(arch, arch.csa, lora)
-            self.indexer = Indexer(arch)
+            self.csa = Compressor(arch, arch.csa)
+            self.indexer = frozen(Indexer(arch))
         if HCA in arch.kinds:
-            self.hca = Compressor(arch, arch.hca, lora)
+            self.hca = Compressor(arch, arch.hca)
 
     def __call__(
         self,

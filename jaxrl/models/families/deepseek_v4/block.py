@@ -15,20 +15,19 @@ from jaxrl.models.family import LayerNumber, LayerOutput
 from jaxrl.models.parts.embedding import EmbeddingAndHead
 from jaxrl.models.parts.moe import Routes
 from jaxrl.models.parts.norms import RMSNorm
-from jaxrl.models.parts.weight import Lora
 from jaxrl.parallel.sharding import Layout
 
 
 class Block(nnx.Module):
     """One layer: attention and then a mixture of experts, each inside a hyper-connection."""
 
-    def __init__(self, arch: V4Architecture, lora: Lora) -> None:
+    def __init__(self, arch: V4Architecture) -> None:
         self.attn_hc = HyperConnection(arch)
         self.input_layernorm = RMSNorm(arch.width, arch.norm_eps)
-        self.self_attn = Attention(arch, lora)
+        self.self_attn = Attention(arch)
         self.ffn_hc = HyperConnection(arch)
         self.post_attention_layernorm = RMSNorm(arch.width, arch.norm_eps)
-        self.mlp = MixtureOfExperts(arch, lora)
+        self.mlp = MixtureOfExperts(arch)
 
     def __call__(
         self,

@@ -23,7 +23,7 @@ from jaxrl.models.families.deepseek_v4.names import native_name, native_tensors
 from jaxrl.models.family import Family, LayerNumber, LayerOutput, Residual, RunLayer
 from jaxrl.models.parts.moe import Routes
 from jaxrl.models.parts.rotary import Rope, read_rope
-from jaxrl.models.parts.weight import Lora, Weight
+from jaxrl.models.parts.weight import Weight
 
 if TYPE_CHECKING:
     import transformers
@@ -110,15 +110,15 @@ class DeepseekV4(Family[Block]):
     def embedding_and_head(self) -> V4EmbeddingAndHead:
         return V4EmbeddingAndHead(self.arch)
 
-    def block(self, lora: Lora) -> Block:
-        return Block(self.arch, lora)
+    def block(self) -> Block:
+        return Block(self.arch)
 
     def describe(self, name: str, weight: Weight) -> Weight:
         arch = self.arch
         for compression in arch.compressions(*arch.kinds):
             if f".{compression.name}." in name:
                 layers = arch.layers_of(compression.kind)
-                weight = dataclasses.replace(weight, layers=layers, trained=compression != arch.index)
+                weight = dataclasses.replace(weight, layers=layers)
         return dataclasses.replace(weight, stored=native_name(name), precise=weight.precise or name == "lm_head.weight")
 
     def row_order(self, row_length: int) -> Int[np.ndarray, " {row_length}"]:

@@ -9,7 +9,7 @@ from jaxrl.models.families.deepseek_v4.architecture import V4Architecture
 from jaxrl.models.family import LayerNumber
 from jaxrl.models.parts.feed_forward import MLP
 from jaxrl.models.parts.moe import Experts, Routes, logits_of_routes, router_logits, top_experts
-from jaxrl.models.parts.weight import Lora, param
+from jaxrl.models.parts.weight import param
 from jaxrl.parallel.sharding import Layout
 
 
@@ -54,10 +54,10 @@ def _score(logits: Float[Array, "tokens experts"]) -> Float[Array, "tokens exper
 
 
 class MixtureOfExperts(nnx.Module):
-    def __init__(self, arch: V4Architecture, lora: Lora) -> None:
+    def __init__(self, arch: V4Architecture) -> None:
         self.gate = Router(arch)
         self.experts = Experts(arch)
-        self.shared_experts = MLP(arch, lora)
+        self.shared_experts = MLP(arch)
 
     def __call__(
         self,
