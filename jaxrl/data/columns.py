@@ -8,7 +8,7 @@ from jaxrl.data.types import Row
 from jaxrl.errors import UserError
 
 # In order of preference.
-PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "query")
+PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "query", "conversations", "conversation")
 ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "final_answer", "label", "target", "solution")
 
 # The last line of a worked solution in GSM8K's two styles.

@@ -65,7 +65,7 @@ def _text_of_content(content: object) -> str:
     texts = []
     for part in content:
         match part:
-            case {"type": "text", "text": str(text)}:
+            case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
                 texts.append(text)
             case _:
                 raise ValueError(f"a message can have only parts of text; got {part!r:.80}")

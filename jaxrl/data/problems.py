@@ -12,9 +12,10 @@ import numpy as np
 
 from jaxrl.config import DataConfig
 from jaxrl.config.values import DataSource
-from jaxrl.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, find_column, read_cell, read_label, require_column
+from jaxrl.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, find_column, read_label, require_column
+from jaxrl.data.conversations import read_prompt, read_prompt_as_released
 from jaxrl.data.messages import for_template
-from jaxrl.data.prompts import PromptRenderer, read_messages
+from jaxrl.data.prompts import PromptRenderer
 from jaxrl.data.repeats import MAX_EXAMPLES, PromptIndex, list_examples
 from jaxrl.data.row_tools import read_row_tools
 from jaxrl.data.sources import read_rows, source_name
@@ -175,8 +176,9 @@ class _Loader:
         self.prompts.warn_of_repeats()
 
     def _render(self, rows: PlacedRows, columns: _Columns) -> Iterator[_RenderedRow]:
+        read = read_prompt_as_released if self._tools is None else read_prompt
         for number, (place, row) in enumerate(rows):
-            messages = read_messages(read_cell(row, columns.prompt, place), place, calls_as_written=self._tools is None)
+            messages = read(row, columns.prompt, place)
             answer_column = columns.answer or find_column(row, columns.answer_names)
             answer = read_label(row, answer_column, place, required=self._needs_answer)
             if not messages:

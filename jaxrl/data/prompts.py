@@ -1,51 +1,15 @@
-"""Turns a row's question or list of messages into the prompt's text and tokens."""
+"""Turns a list of messages into the prompt's text and tokens."""
 
-import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxrl.config import DataConfig
-from jaxrl.data.cells import as_text
-from jaxrl.data.messages import read_message
-from jaxrl.data.row_tools import without_nulls
 from jaxrl.data.types import Message, ToolSchema
 from jaxrl.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-
-
-def read_messages(cell: object, place: str, *, calls_as_written: bool = False) -> list[Message]:
-    """A prompt's cell as a list of messages in OpenAI's form. It is empty if the cell is."""
-    if isinstance(cell, str) and _MESSAGES_AS_TEXT.match(cell):  # The only way for a CSV cell to hold a list.
-        try:
-            cell = json.loads(cell)
-        except (ValueError, RecursionError):
-            raise UserError(f"{place}: the prompt looks like a list of messages but is not valid JSON.") from None
-    written = cell if isinstance(cell, list | dict) else [{"role": "user", "content": as_text(cell, place)}]
-    try:
-        if not isinstance(written, list):
-            raise ValueError(f"got {cell!r:.80}")
-        messages = [read_message(without_nulls(message)) for message in written]
-    except ValueError as error:
-        raise UserError(f"{place}: a prompt must be text, or a list of messages: {error}.") from None
-    if not any(message["content"].strip() for message in messages):
-        return []
-    roles = [message["role"] for message in messages]
-    if roles[-1] == "assistant" or "user" not in roles:
-        raise UserError(
-            f"{place}: a prompt needs a `user` message and cannot end with the assistant's; its roles are "
-            f"{', '.join(roles):.80}. To start every response with some text, set data.prefill."
-        )
-    if calls_as_written:
-        for message, original in zip(messages, written, strict=True):
-            if original.get("tool_calls") is not None:
-                message["tool_calls"] = original["tool_calls"]
-    return messages
 
 
 class PromptRenderer:
