@@ -118,6 +118,21 @@ class Chat:
             return ParsedTurn(thinking, answer, answer, [])
         return ParsedTurn(thinking, answer, *read_calls(answer, self.tool_format, id_prefix, tools))
 
+    def partial_turn(self, text: str, given: np.ndarray, *, calls: bool = True) -> tuple[str, str]:
+        """The reasoning and the content of an unfinished turn that are safe to send already.
+
+        Both only grow with `text`, and are prefixes of the `reasoning` and the message's `content` that `parse_turn`
+        gives for the whole turn.
+        """
+        marks = ["<think>", "</think>"]
+        turn = self.parse_turn(_without_start_of(text.rstrip("\ufffd"), marks), given, "", calls=False)
+        content = turn.answer
+        if calls and self.tool_format:
+            openings = ["<tool_call>", "<|python_tag|>", "<\uff5cDSML\uff5c"]
+            content = re.split("|".join(map(re.escape, openings)), content)[0]
+            content = "" if content.lstrip().startswith("{") else _without_start_of(content, openings)
+        return turn.reasoning, content.rstrip()
+
     def _render_reply(self, messages: list[Message]) -> str:
         """The template's text from the end of the model's turn to the start of its next."""
         # Some tokenizers have a template of its own for conversations with tools.
@@ -152,6 +167,11 @@ class Chat:
             text = token.content
             if len(text.strip()) > 1 and (token.special or _ROLE_MARKER.fullmatch(text) or text in also_in):
                 yield text
+
+
+def _without_start_of(text: str, marks: list[str]) -> str:
+    cut = max((size for mark in marks for size in range(1, len(mark)) if text.endswith(mark[:size])), default=0)
+    return text[: len(text) - cut]
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:

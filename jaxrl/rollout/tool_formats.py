@@ -126,7 +126,9 @@ def read_calls(
         return answer, []
     values = [value for found in parsed["calls"] for value in _values_in(found)]
     calls = [_call_of(value, f"{id_prefix}_{i}") for i, value in enumerate(values)]
-    return parsed.get("content", "").strip(), calls
+    beside = parsed.get("content", "").strip()
+    indent = answer[: len(answer) - len(answer.lstrip())]  # which a stream has sent before it sees any call
+    return beside and indent + beside, calls
 
 
 def _values_in(found: str | dict[str, Any]) -> list[object]:
