@@ -22,14 +22,20 @@ _MXFP4_VALUES = np.stack([_NIBBLES[_BYTES & 15], _NIBBLES[_BYTES >> 4]], axis=1)
 _POWERS = _BYTES.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)  # 2^(byte - 127)
 
 
+def check_quantisation(config: Mapping[str, object]) -> None:
+    """Refuses a `config.json` whose weights are quantised in a way that is not read."""
+    read_fp8_block(config)
+
+
 def read_fp8_block(config: Mapping[str, object]) -> tuple[int, int]:
     """The rows and columns that share a scale, from a model's `config.json`. Refuses any other quantisation."""
-    found = config.get("quantization_config") or {"quant_method": "fp8"}
+    found = _text_config(config).get("quantization_config") or config.get("quantization_config")
+    found = found or {"quant_method": "fp8"}
     if not isinstance(found, dict):
         raise UserError(f"Unsupported quantisation: quantization_config is {found!r}.")
     found = {"expert_dtype": config.get("expert_dtype"), "weight_block_size": (128, 128)} | found
     known = {
-        "quant_method": ("fp8",),
+        "quant_method": ("fp8", "mxfp4"),
         "fmt": ("e4m3", None),
         "scale_fmt": ("ue8m0", "float", None),
         "expert_dtype": ("fp4", "fp8", None),
@@ -43,6 +49,19 @@ def read_fp8_block(config: Mapping[str, object]) -> tuple[int, int]:
             return rows, columns
         case other:
             raise UserError(f"Unsupported quantisation: weight_block_size is {other!r}, not two sizes.")
+
+
+def unquantised(config: Mapping[str, object]) -> dict[str, object]:
+    """The `config.json` of the same model with plain weights."""
+    plain = {key: value for key, value in config.items() if key not in ("quantization_config", "expert_dtype")}
+    if text := _text_config(config):
+        plain["text_config"] = unquantised(text)
+    return plain
+
+
+def _text_config(config: Mapping[str, object]) -> Mapping[str, object]:
+    text = config.get("text_config")
+    return text if isinstance(text, dict) else {}
 
 
 class QuantisedTensor(NamedTuple):

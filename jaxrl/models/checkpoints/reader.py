@@ -16,10 +16,11 @@ from jaxrl.errors import UserError
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.checkpoints.bucket import BucketFile, BucketFolder, MissingFile
 from jaxrl.models.checkpoints.bucket_cache import copy_files
+from jaxrl.models.checkpoints.catalogue import Catalogue
 from jaxrl.models.checkpoints.files import INDEX_FILE, SMALL_FILES, WEIGHT_FILES, is_url, locate, read_json
-from jaxrl.models.checkpoints.names import stacked_axes, stored_tensors
-from jaxrl.models.checkpoints.quantisation import FP8, MXFP4, SCALES, QuantisedTensor
-from jaxrl.models.checkpoints.tensors import FLOATS, INTEGERS, Tensor, read_header
+from jaxrl.models.checkpoints.names import expert_at, stacked_axes, stored_tensors
+from jaxrl.models.checkpoints.quantisation import read_fp8_block
+from jaxrl.models.checkpoints.tensors import Readable, read_header, read_whole
 from jaxrl.models.families import family_named, read_architecture
 from jaxrl.models.parts.weight import Weight
 
@@ -37,7 +38,7 @@ _REQUESTS_AT_ONCE = 16
 class _Band(NamedTuple):
     """Rows of a tensor that are read together, and the array that they go to."""
 
-    tensor: Tensor | QuantisedTensor
+    tensor: Readable
     part: tuple[slice, ...]
     target: np.ndarray
 
@@ -67,17 +68,18 @@ class HFCheckpoint:
         tensors = {name: tensor for header in self._headers for name, tensor in header.tensors.items()}
         self._family = family_named(self.arch.family)
         self._tensors = self._family.rename_tensors(tensors)
-        self._fp8_block = self._family.fp8_block(read_json(self.folder / "config.json"))
+        fp8_block = read_fp8_block(read_json(self.folder / "config.json"))
+        self.catalogue = Catalogue(self._tensors, fp8_block, str(self._where))
 
     def check(self, weights: Mapping[str, Weight]) -> None:
         """Refuses a checkpoint that cannot supply `weights`, and names the tensor at fault."""
         for name, weight in weights.items():
             if weight.adapter:
                 continue
-            for _, stored in stored_tensors(name, weight):
-                tensor = self._find(stored, weight)
-                if weight.integer and not np.isin(tensor.read(()), np.arange(self.arch.experts)).all():
-                    raise self._error(stored, f"names an expert that is not one of the {self.arch.experts}")
+            for index, stored in stored_tensors(name, weight):
+                tensor = self.catalogue.find(stored, weight, expert_at(weight, index))
+                if weight.integer and not np.isin(read_whole(tensor), np.arange(self.arch.experts)).all():
+                    raise self.catalogue.error(stored, f"names an expert that is not one of the {self.arch.experts}")
 
     def read(self, name: str, weight: Weight, part: tuple[slice, ...], dtype: DTypeLike) -> np.ndarray:
         """One device's part of a weight. Only that part is read, and dequantised, a band of rows at a time."""
@@ -157,6 +159,8 @@ class HFCheckpoint:
         out = out.reshape(-1, *map(len, other_axes))
         values = _VALUES_IN_A_REQUEST if self.in_bucket else _VALUES_AT_ONCE
         height = max(1, values // math.prod(weight.shape[depth + 1 :]))
+        if getattr(weight, "slot", None) and weight.slot.fused.transposed:
+            height = len(rows)  # a band of our rows touches every row of the file's
         place = -first  # in `out`, of this tensor's first row
         for index, stored in stored_tensors(name, weight):
             if not all(number in wanted for number, wanted in zip(index, stacks, strict=True)):
@@ -165,7 +169,8 @@ class HFCheckpoint:
             for top in range(max(0, -place), end, height):
                 bottom = min(top + height, end)
                 band = tuple(slice(wanted.start, wanted.stop) for wanted in (rows[top:bottom], *other_axes))
-                yield _Band(self._find(stored, weight), band, out[place + top : place + bottom])
+                tensor = self.catalogue.find(stored, weight, expert_at(weight, index))
+                yield _Band(tensor, band, out[place + top : place + bottom])
             place += len(rows)
 
     def _map(self, read: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
@@ -174,32 +179,3 @@ class HFCheckpoint:
             return list(map(read, items))
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
             return list(threads.map(read, items))
-
-    def _find(self, stored: str, weight: Weight) -> Tensor | QuantisedTensor:
-        """The tensor named `stored`, once its type, its shape and any scales have been checked against `weight`."""
-        if stored not in self._tensors:
-            raise self._error(stored, "is missing")
-        tensor = self._tensors[stored]
-        scale = stored.removesuffix("weight") + "scale"
-        found: Tensor | QuantisedTensor = tensor
-        if tensor.type not in (INTEGERS if weight.integer else FLOATS):
-            is_quantised = tensor.type in (*FP8, *MXFP4) and len(tensor.shape) == 2 and stored.endswith(".weight")
-            if not (self._fp8_block and is_quantised):
-                raise self._error(stored, f"has the unsupported type {tensor.type}")
-            if scale not in self._tensors:
-                raise self._error(stored, f"is quantised ({tensor.type}), but its scale {scale} is missing")
-            found = QuantisedTensor(tensor, self._tensors[scale], self._fp8_block)
-        elif stored.endswith(".weight") and scale in self._tensors:
-            raise self._error(stored, f"is not quantised ({tensor.type}), yet has the scale {scale}")
-        wanted = weight.shape[len(stacked_axes(weight)) :]
-        if found.shape != wanted:
-            raise self._error(stored, f"has shape {found.shape}, but config.json implies {wanted}")
-        if isinstance(found, QuantisedTensor):
-            if found.scales.type not in SCALES:
-                raise self._error(scale, f"has the unsupported type {found.scales.type}")
-            if found.scales.shape != found.scale_shape:
-                raise self._error(scale, f"has shape {found.scales.shape}, but its weight needs {found.scale_shape}")
-        return found
-
-    def _error(self, stored: str, problem: str) -> UserError:
-        return UserError(f"In {self._where}, the tensor {stored} {problem}.")

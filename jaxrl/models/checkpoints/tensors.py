@@ -3,7 +3,7 @@
 import json
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +16,21 @@ FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dt
 INTEGERS = {"I64": np.int64, "I32": np.int32, "I16": np.int16, "U32": np.uint32, "U16": np.uint16}
 
 _LONGEST_HEADER = 100_000_000  # bytes; the library's limit
+
+
+@runtime_checkable
+class Readable(Protocol):
+    """A tensor in a file, or one that is worked out from such tensors as it is read."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, part: tuple[slice, ...]) -> np.ndarray:
+        """Reads a part. It has a slice for each axis, with explicit bounds and no step."""
+
+
+def read_whole(tensor: Readable) -> np.ndarray:
+    return tensor.read(tuple(slice(0, size) for size in tensor.shape))
 
 
 class Tensor(NamedTuple):
@@ -44,6 +59,11 @@ class Tensor(NamedTuple):
         row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
         content = self.file.read(self.offset + top * row_bytes, self.offset + bottom * row_bytes)
         return np.frombuffer(content, self.dtype).reshape(bottom - top, *shape[1:])[:, *part[1:]]
+
+    def entry(self, index: int) -> "Tensor":
+        """The tensor at `index` along the first axis."""
+        shape = self.shape[1:]
+        return self._replace(offset=self.offset + index * math.prod(shape) * self.dtype.itemsize, shape=shape)
 
     def matrices(self, count: int) -> list["Tensor"]:
         """Splits a stack of matrices into `count` equal ones, in the order of their rows."""
