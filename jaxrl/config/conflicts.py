@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 
 from jaxrl.config.appo import AppoConfig, LatencyConfig, condition
 from jaxrl.config.language import AlgorithmConfig, Config, HostsConfig, KLConfig, RolloutConfig, SGLangConfig
+from jaxrl.config.supervised import check_supervised
 from jaxrl.config.tasks import entry_of, task_configs, task_weights
 from jaxrl.config.values import is_user_function
 from jaxrl.errors import UserError
@@ -34,6 +35,10 @@ def is_server_url(url: str) -> bool:
 
 
 def _check_language(config: Config) -> None:
+    if config.sft.enabled:
+        check_supervised(config)
+    elif not config.steps:
+        raise UserError("steps must be at least 1; got 0.")
     for name, task in task_configs(config).items():
         section = entry_of(config, name) or "data"
         if not task.data.train:

@@ -31,3 +31,9 @@ def settings(section: "DataclassInstance", prefix: str = "") -> Iterator[tuple[s
             yield from settings(value, f"{prefix}{field.name}.")
         else:
             yield prefix + field.name, field, value
+
+
+def changed_settings(section: "DataclassInstance", defaults: "DataclassInstance") -> list[str]:
+    """The dotted keys whose values differ from those of `defaults`."""
+    pairs = zip(settings(section), settings(defaults), strict=True)
+    return [key for (key, _, value), (_, _, default) in pairs if value != default]

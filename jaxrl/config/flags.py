@@ -27,12 +27,17 @@ _EXPECTED: dict[object, str] = {bool: "true or false", int: "a whole number", fl
 def read_config(name: str, overrides: Sequence[str]) -> Config | AppoConfig:
     """Runs a recipe and applies the flags. `jaxrl.flags.load_config` also checks the result."""
     config = _run_recipe(name)
+    apply_flags(config, overrides)
+    return config
+
+
+def apply_flags(config: Config | AppoConfig, overrides: Sequence[str]) -> None:
+    """Sets each `--config.KEY=VALUE`."""
     types = {key: field.type for key, field, _ in settings(config)}
     for key, text in _split_flags(overrides, types):
         section_name, _, leaf = key.rpartition(".")
         section = attrgetter(section_name)(config) if section_name else config
         setattr(section, leaf, parse_value(key, types[key], text))
-    return config
 
 
 def parse_value(key: str, kind: object, text: str) -> Any:

@@ -10,7 +10,10 @@ from jaxrl.config.values import DataSource, FunctionSpec, is_rows_in_memory
 
 @dataclass(slots=True)
 class ModelConfig:
-    path: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A Hugging Face model: hub name, folder or `gs://` URL.")
+    path: str = setting(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "A Hugging Face model or a PEFT [adapter](adapters.md): hub name, folder or `gs://` URL.",
+    )
     dtype: Literal["float32", "bfloat16"] = setting("float32", "Compute type. Trained weights are always float32.")
     init_from: str = setting("", "Start from another run's weights: its folder, or `FOLDER/checkpoints/STEP`.")
     lora_rank: int = setting(0, "Train low-rank adapters of this rank and freeze the rest; 0 trains everything.", low=0)
@@ -27,7 +30,7 @@ class DataConfig:
     )
     eval: DataSource = setting("arithmetic", "The same, for evaluation. Empty turns evaluation off.")
     prompt_key: str = setting("", "Column with the prompt, where the usual names do not settle it.")
-    answer_key: str = setting("", "Column with the label; dots reach into nested columns.")
+    answer_key: str = setting("", "Column with the label, or with `sft` the response; dots reach into nested columns.")
     system_prompt: str = setting("", "System message for prompts that have none.")
     prompt_template: str = setting("{prompt}", "Wraps the question, or the last user message of a message list.")
     chat: bool = setting(True, "Apply the tokenizer's chat template. Off sends the templated text as it is.")
@@ -37,6 +40,18 @@ class DataConfig:
     max_prompt_tokens: int = setting(1024, "Longer prompts are dropped and counted.", low=1)
     shuffle: bool = setting(True, "Draw problems in a new random order each epoch.")
     replacement: bool = setting(False, "Draw each problem at random from all of them, with no epochs.")
+
+
+@dataclass(slots=True)
+class SFTConfig:
+    enabled: bool = setting(False, "[Fine-tune](sft.md) on the responses in `data.train`, and sample nothing.")
+    epochs: float | None = setting(None, "Passes over the data, where `steps` is 0. Unset is one.", above=0)
+    batch_size: int = setting(32, "Rows of the data in one step, over all devices.", low=1)
+    max_tokens: int = setting(4096, "Longer conversations are dropped and counted.", low=2)
+    held_out: int | None = setting(
+        None, "Rows of `data.train` that stand in for an unset `data.eval`. Unset is 5%, and at most 500.", low=0
+    )
+    min_reward: float | None = setting(None, "Least reward of a run's saved responses. Unset takes the correct ones.")
 
 
 @dataclass(slots=True)
@@ -69,9 +84,11 @@ class RewardConfig:
 @dataclass(slots=True)
 class RolloutConfig:
     engine: Literal["embedded", "sglang"] = setting(
-        "embedded", "Sample on the trainer's devices, or on SGLang servers."
+        "embedded", "Sample on the trainer's devices, or on servers: SGLang's, or those of `jaxrl serve`."
     )
-    urls: tuple[str, ...] = setting((), "Running SGLang servers. With none, and no `urls_file`, local ones start.")
+    urls: tuple[str, ...] = setting(
+        (), "Running SGLang or `jaxrl serve` servers. With none, and no `urls_file`, SGLang starts here."
+    )
     urls_file: str = setting("", "A file, or a pattern of files, that lists servers. It is read again as they change.")
     episode: FunctionSpec = setting(
         "single_turn", "A built-in [episode](episodes.md), such as `delethink` or `calculator`, or `file.py:function`."
@@ -95,6 +112,7 @@ class RolloutConfig:
     max_staleness: int = setting(0, "Steps that a group's oldest token may lag. Above 0, SGLang samples ahead.", low=0)
     partial: bool = setting(True, "New weights interrupt a response, which carries on under them. Off waits for it.")
     oversample: int = setting(0, "Extra groups in flight on SGLang; those that are not needed are aborted.", low=0)
+    save_tokens: bool = setting(False, "Also save token ids in `trajectories/`, to [fine-tune](sft.md) on exactly.")
 
 
 @dataclass(slots=True)
@@ -184,7 +202,8 @@ class ImportanceConfig:
 
 @dataclass(slots=True)
 class KLConfig:
-    coef: float = setting(0.0, "Weight of the KL to the model at `model.path`; 0 loads no reference.", low=0)
+    coef: float = setting(0.0, "Weight of the KL to the reference model; 0 loads none.", low=0)
+    reference: str = setting("", "A model, or a run or checkpoint as in `model.init_from`; empty for `model.path`.")
     estimator: Literal["k1", "k2", "k3", "exact"] = setting("k3", "From the sampled token, or the whole vocabulary.")
     clamp: float | None = setting(None, "Largest estimate for one token.", above=0)
     placement: Literal["loss", "reward"] = setting("loss", "Add it to the loss, or subtract it from the reward.")
@@ -323,11 +342,14 @@ class Config:
     """The settings of a run that trains a language model. The defaults are plain GRPO with a token-level loss."""
 
     run_dir: str = setting("runs/default", "Folder of the run, local or `gs://`. Running again resumes it.")
-    steps: int = setting(100, "Steps to train. A step samples one batch and trains on it.", low=1)
+    steps: int = setting(
+        100, "Steps to train, each on one new batch. In [fine-tuning](sft.md), 0 follows `sft.epochs`.", low=0
+    )
     seed: int = setting(0, "Seeds the order of problems, sampling and LoRA's adapters.", low=0)
     tasks: dict[str, Any] = setting({}, "A [mixture](tasks.md) of named tasks, each with its own data and reward.")
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
+    sft: SFTConfig = field(default_factory=SFTConfig)
     curriculum: CurriculumConfig = field(default_factory=CurriculumConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)

@@ -50,7 +50,9 @@ def held_out_configs(config: Config) -> dict[str, Config]:
 
 
 def most_prompt_tokens(config: Config) -> int:
-    """The highest `max_prompt_tokens` of the run's tasks and sets."""
+    """The highest `max_prompt_tokens` of the run's tasks and sets. In fine-tuning, that of whole conversations."""
+    if config.sft.enabled:
+        return config.sft.max_tokens
     return max(
         own.data.max_prompt_tokens for own in (*task_configs(config).values(), *held_out_configs(config).values())
     )

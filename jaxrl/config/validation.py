@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Literal
 
 from jaxrl.config.appo import AppoConfig
 from jaxrl.config.conflicts import check_conflicts
-from jaxrl.config.fields import settings
+from jaxrl.config.fields import changed_settings, settings
 from jaxrl.config.language import Config, DataConfig, EvalSet
 from jaxrl.config.tasks import DATA_KEYS, TaskSettings, held_out_configs
 from jaxrl.config.values import DataSource, FunctionSpec, is_rows_in_memory
@@ -42,6 +42,13 @@ def settings_warnings(config: Config) -> Iterator[str]:
         yield from warn_of_no_effect(config, "distill.teacher", "distill.")
     if not config.kl.coef:
         yield from warn_of_no_effect(config, "kl.coef", "kl.")
+    elif config.model.init_from and not config.kl.reference:
+        yield (
+            f"The run starts from {config.model.init_from}, but its KL is measured against model.path, and will pull "
+            "it back there. Set kl.reference to the same as model.init_from, or to model.path if that is intended."
+        )
+    if not config.sft.enabled:
+        yield from warn_of_no_effect(config, "sft.enabled", "sft.")
     if not config.curriculum.enabled:
         yield from warn_of_no_effect(config, "curriculum.enabled", "curriculum.")
     if not held_out_configs(config):
@@ -54,8 +61,7 @@ def settings_warnings(config: Config) -> Iterator[str]:
 
 def warn_of_no_effect(config: Config, requirement: str, *prefixes: str) -> Iterator[str]:
     """Yields a warning if any setting under `prefixes` differs from its default, although `requirement` is not met."""
-    pairs = zip(settings(config), settings(Config()), strict=True)
-    changed = [key for (key, _, value), (_, _, default) in pairs if value != default and key.startswith(prefixes)]
+    changed = [key for key in changed_settings(config, Config()) if key.startswith(prefixes)]
     if changed:
         yield f"Without {requirement}, there is no effect from {', '.join(changed)}."
 

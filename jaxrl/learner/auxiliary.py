@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jaxrl.config import Config
 from jaxrl.errors import UserError
+from jaxrl.learner.reference import reference_model
 from jaxrl.models.checkpoints.reader import HFCheckpoint, architecture_of
 from jaxrl.models.critic import Critic
 from jaxrl.models.transformer import Params, Transformer
@@ -27,7 +28,7 @@ class AuxiliaryModels(NamedTuple):
             arch = architecture_of(config.critic.path) if config.critic.path else policy.arch
             critic = Critic(arch, policy.layout, policy.lora, policy.remat)
         if config.kl.coef:
-            reference = Transformer(policy.arch, policy.layout, remat=policy.remat)
+            reference = reference_model(policy, config)
         if config.distill.teacher:
             teacher = Transformer(architecture_of(config.distill.teacher), policy.layout, remat=policy.remat)
         return AuxiliaryModels(critic, reference, teacher)
@@ -37,7 +38,7 @@ def weight_paths(config: Config) -> dict[str, str]:
     """The checkpoint that each auxiliary model is loaded from, if the run has that model."""
     return {
         "critic": config.critic.path or config.model.path,
-        "reference": config.model.path,
+        "reference": config.kl.reference or config.model.path,
         "teacher": config.distill.teacher,
     }
 

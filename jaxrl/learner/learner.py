@@ -25,7 +25,8 @@ LARGEST_GAP = 1.0
 class Learner:
     """Trains the policy, and the critic if there is one. For each step, `stage` every mini-batch and then `update`.
 
-    Every mini-batch is padded to `capacity` micro-batches, so that each program compiles once.
+    Every mini-batch is padded to `capacity` micro-batches, so that each program compiles once. Should one need more,
+    as a batch of conversations that their template splits can, the capacity doubles and the programs compile again.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class Learner:
             )
         if auxiliary.critic:
             self._values = jit_per_token(partial(batch_values, auxiliary.critic))
+        self._summed_losses = jax.jit(_summed_losses, out_shardings=model.layout.sharding())
         self._advantages = jit_per_token(partial(advantages.per_token, settings))
         self._rejected = jax.jit(partial(advantages.rejected_tokens, settings), out_shardings=model.layout.sharding())
 
@@ -85,7 +87,7 @@ class Learner:
         self._end_offload()
         is_used_after_an_update = self._settings.algorithm.epochs > 1 or bool(self._staged)
         off_policy = bool(batch.train_policy) and is_used_after_an_update
-        staged = to_devices(batch, self.capacity, self.model.layout)
+        staged = self._to_devices(batch)
         self.finish_staging()
         staged = self._with_model_outputs(staged, off_policy=off_policy)
         if self._settings.counts_rejections_first:
@@ -117,9 +119,19 @@ class Learner:
         `batch` is this host's part. The pass is the one that gives `stage` its old log-probabilities.
         """
         self._end_offload()
-        whole = to_devices(batch, self.capacity, self.model.layout)
+        whole = self._to_devices(batch)
         mean_gaps = jax.jit(_mean_gaps, out_shardings=self.model.layout.sharding())
         return jax.device_get(mean_gaps(self._policy_logprobs(self.policy, whole), whole))
+
+    def summed_losses(self, batch: Batch[np.ndarray]) -> Float[np.ndarray, " trajectories"]:
+        """Each trajectory's cross-entropy, summed over its loss tokens. `batch` is this host's part."""
+        whole = self._to_devices(batch)
+        return jax.device_get(self._summed_losses(self._policy_logprobs(self.policy, whole), whole))
+
+    def _to_devices(self, batch: Batch[np.ndarray]) -> Batch[Array]:
+        while self.capacity < batch.count:
+            self.capacity = max(1, 2 * self.capacity)
+        return to_devices(batch, self.capacity, self.model.layout)
 
     def _end_offload(self) -> None:
         if self._device_shardings is not None:
@@ -140,7 +152,7 @@ class Learner:
             # The first update's own forward pass gives its old log-probabilities. This only keeps the shapes the same.
             outputs["old_logprobs"] = batch.micro.sampler_logprobs
         if "reference_logprobs" in wanted:
-            reference_params = self.auxiliary_params["reference"] | self.frozen
+            reference_params = self.frozen | self.auxiliary_params["reference"]
             outputs["reference_logprobs"] = self._reference_logprobs(reference_params, batch)
         if "teacher_logprobs" in wanted:
             outputs["teacher_logprobs"] = self._teacher_logprobs(self.auxiliary_params["teacher"], batch)
@@ -157,6 +169,13 @@ class Learner:
             batch._replace(micro=batch.micro._replace(advantages=estimates, returns=returns))
             for batch, (estimates, returns) in zip(batches, self._advantages(batches + padding), strict=False)
         ]
+
+
+def _summed_losses(
+    logprobs: Float[Array, "micro_batches tokens"], batch: Batch[Array]
+) -> Float[Array, " trajectories"]:
+    micro = batch.micro
+    return jnp.zeros(len(batch.lengths)).at[micro.trajectory].add(jnp.where(micro.loss_mask, -logprobs, 0))
 
 
 def _mean_gaps(logprobs: Float[Array, "micro_batches tokens"], batch: Batch[Array]) -> Float[Array, " trajectories"]:

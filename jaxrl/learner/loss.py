@@ -34,6 +34,8 @@ def loss_sums(settings: StepSettings, batch: Batch[Array], micro: MicroBatch[Arr
     `loss` is still to be divided by the divisor from `trajectory_weights`. Two entries are not such sums: `max_gap`
     is a maximum, and `rejected` counts the tokens of each trajectory that the importance mask dropped.
     """
+    if settings.supervised:
+        return _cross_entropy_sums(settings, batch, micro, policy)
     mask = micro.loss_mask
     old_logprobs = lax.stop_gradient(policy.logprobs)
     if micro.old_logprobs is not None:
@@ -92,6 +94,18 @@ def loss_sums(settings: StepSettings, batch: Batch[Array], micro: MicroBatch[Arr
     weights, _ = trajectory_weights(settings, batch.lengths - (rejected if batch.rejected is None else batch.rejected))
     sums = masked_sums(logged, mask) | masked_sums({"loss": loss * weights[micro.trajectory]}, kept)
     return sums | {"max_gap": gap.max(), "rejected": rejected}
+
+
+def _cross_entropy_sums(
+    settings: StepSettings, batch: Batch[Array], micro: MicroBatch[Array], policy: PolicyOutputs
+) -> Metrics:
+    weights, _ = trajectory_weights(settings, batch.lengths)
+    per_token = {
+        "loss": -policy.logprobs * weights[micro.trajectory],
+        "tokens": jnp.ones_like(policy.logprobs),
+        "entropy": policy.entropy,
+    }
+    return masked_sums(per_token, micro.loss_mask) | {"rejected": jnp.zeros_like(batch.lengths)}
 
 
 def masked_sums(per_token: Mapping[str, Shaped[Array, " tokens"]], mask: Bool[Array, " tokens"]) -> Metrics:

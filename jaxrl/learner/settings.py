@@ -28,6 +28,7 @@ class StepSettings:
     critic: CriticConfig
     optimizer: OptimizerConfig
     offload_optimizer: bool
+    supervised: bool  # the loss is the targets' cross-entropy
     temperature: float  # for tokens that have none of their own
     samples_per_prompt: int
     token_budget: int  # most response tokens in a trajectory
@@ -44,6 +45,7 @@ class StepSettings:
             critic=config.critic,
             optimizer=config.optimizer,
             offload_optimizer=config.memory.offload_optimizer,
+            supervised=config.sft.enabled,
             temperature=config.rollout.temperature,
             samples_per_prompt=config.rollout.samples_per_prompt,
             token_budget=longest.budget,

@@ -7,6 +7,7 @@ import optax
 from jaxrl.config import Config
 from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.optimizer import TrainState
+from jaxrl.learner.reference import reference_kind
 from jaxrl.models import weights
 from jaxrl.models.critic import Critic
 from jaxrl.models.transformer import Params, Transformer
@@ -37,8 +38,8 @@ def describe_frozen(model: Transformer, config: Config) -> Params:
 def describe_auxiliary(model: Transformer, config: Config) -> dict[str, Params]:
     """The untrained weights of each auxiliary model.
 
-    The reference shares the policy's frozen weights, and has its own copy only of those that the policy trains.
-    Under LoRA it therefore has none: it is the base model with no adapters.
+    Unless it is another model, the reference shares the policy's frozen weights, and has its own copy only of those
+    that the policy trains. Under LoRA those are a run's adapters, or none: the base model is the policy without any.
     """
     critic, reference, teacher = AuxiliaryModels.of(model, config)
     offload = config.memory.offload_frozen
@@ -46,11 +47,23 @@ def describe_auxiliary(model: Transformer, config: Config) -> dict[str, Params]:
     if critic:
         described["critic"] = _describe_read_only(critic, trained=False, offload=offload)
     if reference:
-        described["reference"] = _describe_read_only(model, trained=True, offload=offload)
+        described["reference"] = _describe_reference(model, reference, config)
     if teacher:
-        described["teacher"] = _describe_read_only(teacher, trained=False, offload=offload)
-        described["teacher"] |= _describe_read_only(teacher, trained=True, offload=offload)
+        described["teacher"] = _describe_whole(teacher, offload=offload)
     return described
+
+
+def _describe_reference(policy: Transformer, reference: Transformer, config: Config) -> Params:
+    offload = config.memory.offload_frozen
+    if reference_kind(config) == "model":
+        return _describe_whole(reference, offload=offload)
+    adapters = weights.describe(reference, [name for name, weight in reference.weights.items() if weight.adapter])
+    return _describe_read_only(policy, trained=True, offload=offload) | adapters
+
+
+def _describe_whole(model: Transformer, *, offload: bool) -> Params:
+    untrained = _describe_read_only(model, trained=False, offload=offload)
+    return untrained | _describe_read_only(model, trained=True, offload=offload)
 
 
 def _describe_read_only(model: Transformer, *, trained: bool, offload: bool) -> Params:

@@ -13,6 +13,7 @@ import jax
 from jaxrl.config import Config
 from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.packing import PackingSpec
+from jaxrl.learner.reference import reference_kind
 from jaxrl.models.parts.moe import route_type
 from jaxrl.models.transformer import Transformer
 from jaxrl.planning.footprint import Footprint, Parts
@@ -143,15 +144,15 @@ def estimate(
         if not config.rollout.cache_gib and not on_cpu:
             optional_cache = sampling["kv_cache"] - least_cache_bytes(model, sampler)
         phases["rollout"] = resident | sampling
-    else:
+    elif not config.sft.enabled:
         largest = max(policy.count([weight]) for weight in model.weights.values())
         phases["weight_sync"] = resident | {"sampler_weights": largest * policy.itemsize}
 
     if on_cpu:
         # The process keeps what it frees, and the step's one large block does not fit into the pieces that the
         # sampler and a checkpoint's writers leave.
-        last_phase = phases["rollout" if sampler else "weight_sync"]
-        freed = last_phase["sampler_weights"] + last_phase.get("kv_cache", 0)
+        last_phase = phases.get("rollout" if sampler else "weight_sync", {})
+        freed = last_phase.get("sampler_weights", 0) + last_phase.get("kv_cache", 0)
         phases["actor_update"]["freed_but_kept"] = freed + resident["weights"]
         sharing = _devices_in_process(model)
         phases = {
@@ -175,9 +176,9 @@ def _learners(model: Transformer, auxiliary: AuxiliaryModels) -> list[Footprint]
 
 
 def _kl_targets(config: Config, model: Transformer, auxiliary: AuxiliaryModels) -> list[tuple[Footprint, str]]:
-    """The teacher and the reference, each with its KL estimator. With LoRA the reference is the policy's own base."""
+    """The teacher and the reference, each with its KL estimator. With LoRA, the reference may share the base."""
     compared: list[tuple[Transformer | None, str]] = [(auxiliary.teacher, config.distill.estimator)]
-    if not config.model.lora_rank:
+    if auxiliary.reference and (not config.model.lora_rank or reference_kind(config) == "model"):
         compared.append((auxiliary.reference, config.kl.estimator))
     return [(Footprint(other, model.layout), estimator) for other, estimator in compared if other]
 

@@ -50,9 +50,12 @@ def packing_spec(config: Config, model: Transformer, longest_prompt: int) -> Pac
     needed = _row_length(longest - 1, layout) // layout.context
     budget = config.memory.tokens_per_device or max(needed, _LEAST_TOKENS[layout.platform])
     if budget < needed:
+        what = f"prompt and rollout.max_new_tokens ({longest} tokens together)"
+        if config.sft.enabled:
+            what = f"conversation that sft.max_tokens lets in ({longest} tokens)"
         raise UserError(
-            f"memory.tokens_per_device ({budget}) cannot hold the longest prompt and rollout.max_new_tokens "
-            f"({longest} tokens together). Raise it to {needed}, or raise mesh.context."
+            f"memory.tokens_per_device ({budget}) cannot hold the longest {what}. "
+            f"Raise it to {needed}, or raise mesh.context."
         )
     if budget % _alignment(layout):
         raise UserError(f"memory.tokens_per_device ({budget}) must be a multiple of {_alignment(layout)}.")
@@ -60,11 +63,12 @@ def packing_spec(config: Config, model: Transformer, longest_prompt: int) -> Pac
     order, *others = (each.row_order(budget * layout.context) for each in models)
     if not all(np.array_equal(order, other) for other in others):
         raise UserError("The critic or the teacher splits a row in another way than the policy. Set mesh.context=1.")
+    responses = -(-rollout.prompts_per_step // config.algorithm.mini_batches) * rollout.samples_per_prompt
     return PackingSpec(
         row_length=budget * layout.context,
         rows=layout.rows,
         order=order if layout.context > 1 else None,
-        trajectories=-(-rollout.prompts_per_step // config.algorithm.mini_batches) * rollout.samples_per_prompt,
+        trajectories=config.sft.batch_size if config.sft.enabled else responses,
         longest_sequence=longest,
         vocab=arch.vocab,
         share_prompts=config.memory.share_prompts and all(each.shares_prompts for each in models),
@@ -86,6 +90,8 @@ def sampling_limits(config: Config, arch: Architecture, longest_prompt: int) -> 
     for episode in episode_kinds(config, evaluating=True):
         episode.check_prompts(longest_prompt)
     found = limits(config, longest_prompt, evaluating=True)
+    if found.sequence > arch.max_positions and config.sft.enabled:
+        raise UserError(f"sft.max_tokens ({config.sft.max_tokens}) exceeds the model's {arch.max_positions} positions.")
     if found.sequence > arch.max_positions:
         raise UserError(
             f"The longest prompt and max_new_tokens ({found.sequence} tokens together) exceed the model's "

@@ -6,6 +6,11 @@ from jaxrl.rollout.types import Limits
 
 
 def limits(config: Config, prompt: int, *, evaluating: bool = False) -> Limits:
-    """Bounds all tasks' sequences for problems of up to `prompt` tokens. `evaluating` covers evaluation too."""
+    """Bounds all tasks' sequences for problems of up to `prompt` tokens. `evaluating` covers evaluation too.
+
+    Fine-tuning samples nothing, so there `prompt` is a whole conversation.
+    """
+    if config.sft.enabled:
+        return Limits(prompt=prompt, sequence=prompt, sequences=1, budget=config.sft.max_tokens)
     each = [kind.limits(prompt, evaluating=evaluating) for kind in episode_kinds(config, evaluating=evaluating)]
     return Limits(*map(max, zip(*each, strict=True)))

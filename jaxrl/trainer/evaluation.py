@@ -98,7 +98,7 @@ def _check_errors(groups: Sequence[Group], name: str) -> str:
 
 def _metrics(groups: Sequence[Group], samples: int) -> Metrics:
     correct_counts = [sum(group.correct) for group in groups]
-    metrics: Metrics = {"accuracy": fmean(correct_counts) / samples}
+    metrics: Metrics = {"accuracy": fmean(correct_counts) / samples, "problems": len(groups)}
     powers_of_two = {2**i for i in range(samples.bit_length())}
     for k in sorted(powers_of_two | {samples}):
         metrics[f"pass@{k}"] = fmean(pass_at_k(samples, correct, k) for correct in correct_counts)

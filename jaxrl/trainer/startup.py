@@ -30,6 +30,7 @@ from jaxrl.trainer.engines import Engine, EngineNeeds, StartEngine, prepare_engi
 from jaxrl.trainer.event_loop import EventLoop, make_event_loop
 from jaxrl.trainer.exits import reporting_sudden_exits
 from jaxrl.trainer.harnesses import start_harnesses
+from jaxrl.trainer.reference import check_reference
 from jaxrl.trainer.tasks import data_fingerprint, load_data, make_evaluator
 from jaxrl.trainer.trainer import WORDING, Trainer
 from jaxrl.trainer.training_run import FollowerRun, TrainingRun
@@ -95,6 +96,7 @@ def _build_trainer(
     tokenizer = base.tokenizer
     check_objective(config)
     check_auxiliary(model, config, tokenizer.get_vocab())
+    check_reference(config, base)
 
     began_with = folder.description.get("data_fingerprint") if folder.description else None
     tasks, held_out = load_data(harnesses, eval_harnesses, tokenizer, began_with)

@@ -20,6 +20,7 @@ from jaxrl.learner.learner import Learner
 from jaxrl.learner.loss import Metrics as UpdateSums
 from jaxrl.learner.optimizer import TrainState
 from jaxrl.learner.packing import Batch
+from jaxrl.learner.reference import reference_kind
 from jaxrl.learner.state import describe_auxiliary, describe_frozen, describe_state
 from jaxrl.models import weights
 from jaxrl.models.checkpoints.reader import HFCheckpoint
@@ -31,6 +32,7 @@ from jaxrl.telemetry.memory import MemoryMonitor
 from jaxrl.telemetry.out_of_memory import explain_out_of_memory
 from jaxrl.telemetry.profiles import Profiler
 from jaxrl.trainer.base_model import BaseModel
+from jaxrl.trainer.reference import read_run_as_reference
 from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang.store import Manifest
 
@@ -104,9 +106,9 @@ class Worker:
         self._build(spec, capacity, state, auxiliary)
         self.saver = checkpoints.Saver(self._run_dir, config.checkpoint)
 
-    def load_for_sampling(self, spec: SamplerSpec | None, start: epath.Path | None) -> None:
+    def load_for_sampling(self, spec: SamplerSpec | None, start: epath.Path | None, capacity: int = 0) -> None:
         """Loads only the policy: from the checkpoint `start`, or else from the base model."""
-        self._build(spec, 0, TrainState(self._read_trained(start), None), {})
+        self._build(spec, capacity, TrainState(self._read_trained(start), None), {})
 
     def enter_phase(self, step: int, phase: str) -> None:
         """Tells the telemetry what comes next. Raises if a checkpoint has failed in the background."""
@@ -139,6 +141,9 @@ class Worker:
 
     def logprob_gaps(self, own_part: Batch[np.ndarray]) -> np.ndarray:
         return self.learner.logprob_gaps(own_part)
+
+    def summed_losses(self, own_part: Batch[np.ndarray]) -> np.ndarray:
+        return self.learner.summed_losses(own_part)
 
     def offload(self) -> None:
         self.learner.offload()
@@ -199,6 +204,8 @@ class Worker:
 
     def _read_auxiliary(self, role: str, described: Params) -> Params:
         """Reads weights of the `critic`, the `reference` or the `teacher`."""
+        if role == "reference" and reference_kind(self.config) == "run":
+            return read_run_as_reference(self.model, self.config, described)
         model = getattr(AuxiliaryModels.of(self.model, self.config), role)
         path = weight_paths(self.config)[role]
         checkpoint = self.pretrained if path == self.config.model.path else HFCheckpoint(path)

@@ -1,0 +1,45 @@
+"""Which weights the KL is measured against: what `kl.reference` names, or else the base model."""
+
+import functools
+from typing import Literal
+
+from etils import epath
+
+from jaxrl.config import Config
+from jaxrl.errors import UserError
+from jaxrl.models.checkpoints.reader import architecture_of
+from jaxrl.models.transformer import Transformer
+
+ReferenceKind = Literal["base", "model", "run"]
+
+
+def reference_kind(config: Config) -> ReferenceKind:
+    """`base` is the model at `model.path`, `model` is another, and `run` a run's folder or one of its checkpoints."""
+    path = config.kl.reference
+    if path in ("", config.model.path):
+        return "base"
+    return "run" if _is_run(path) else "model"
+
+
+def reference_model(policy: Transformer, config: Config) -> Transformer:
+    """A run's checkpoint has the policy's own form, adapters included. A model has no adapters."""
+    kind = reference_kind(config)
+    if kind == "run":
+        return Transformer(policy.arch, policy.layout, policy.lora, policy.remat)
+    arch = architecture_of(config.kl.reference) if kind == "model" else policy.arch
+    return Transformer(arch, policy.layout, remat=policy.remat)
+
+
+def _is_run(path: str) -> bool:
+    folder = epath.Path(path) if "://" in path else epath.Path(path).expanduser()
+    if folder.parent.name == "checkpoints" and folder.name.isdecimal():
+        return True
+    return _has_checkpoints_in_bucket(folder) if "://" in path else (folder / "checkpoints").exists()
+
+
+@functools.cache
+def _has_checkpoints_in_bucket(folder: epath.Path) -> bool:
+    try:
+        return (folder / "checkpoints").exists()
+    except Exception as error:  # gcsfs and google-auth have errors of their own
+        raise UserError(f"Cannot read kl.reference {folder}: {' '.join(str(error).split())[:300]}") from error
