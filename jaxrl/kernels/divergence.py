@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxrl.kernels.head import precision_of
+from jaxrl.kernels.head import precision_of, soft_capped
 from jaxrl.losses import kl_exact
 from jaxrl.parallel.sharding import Layout
 
@@ -21,8 +21,12 @@ def exact_kl(
     needed: Bool[Array, " tokens"],
     temperature: Float[Array, " tokens"] | float,
     layout: Layout,
+    *,
+    softcaps: tuple[float | None, float | None] = (None, None),
 ) -> Float[Array, " tokens"]:
     """KL(policy || other) at each token, and 0 where not `needed`. Each model gives its hidden states and output table.
+
+    `softcaps` has each model's cap on its logits, in the same order.
 
     Each device sorts its needed tokens first and takes them a tile at a time. Tiles that no device needs are skipped.
     """
@@ -39,10 +43,10 @@ def exact_kl(
 
     def tile_kl(temperatures: Float[Array, "shards tile 1"], *hidden: Array) -> Float[Array, "shards tile"]:
         logits = []
-        for rows, table in zip(hidden, tables, strict=True):
+        for rows, table, cap in zip(hidden, tables, softcaps, strict=True):
             precision = precision_of(rows.dtype)
             products = jnp.einsum("std,vd->stv", rows, table, precision=precision, preferred_element_type=jnp.float32)
-            logits.append(products / temperatures)
+            logits.append(soft_capped(products, cap) / temperatures)
         return kl_exact(*(layout.constrain(x, "tokens", None, "vocab") for x in logits))
 
     @jax.checkpoint

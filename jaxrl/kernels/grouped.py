@@ -36,8 +36,20 @@ def grouped_matmul(
     weights: Float[Array, "groups outputs inputs"],
     sizes: Int[Array, " groups"],
     layout: Layout,
+    bias: Float[Array, "groups outputs"] | None = None,
 ) -> Float[Array, "rows outputs"]:
     """Multiplies each row by the transpose of its group's weights. Runs on one device's arrays, inside `shard_map`."""
+    products = _multiply(rows, weights, sizes, layout)
+    if bias is None:
+        return products
+    # As a product, because the gradient of a gather would be a scatter.
+    ends = jnp.cumsum(sizes)
+    row = jnp.arange(len(rows))[:, None]
+    in_group = ((ends - sizes <= row) & (row < ends)).astype(layout.stack_dtype)
+    return products + jnp.matmul(in_group, bias.astype(in_group.dtype)).astype(products.dtype)
+
+
+def _multiply(rows: _Rows, weights: _Weights, sizes: _Sizes, layout: Layout) -> _Products:
     if layout.platform == "cpu":
         return _tiled(rows, weights, sizes)
     # The fused kernels leave rows past the last group unwritten, in the result and in the gradient.
@@ -75,8 +87,11 @@ def _megablox(rows: _Rows, weights: _Weights, sizes: _Sizes, interpret: bool) ->
     padded = jnp.pad(rows, ((0, round_up(len(rows), height) - len(rows)), (0, 0)))
 
     def tile_width(width: int) -> int:
-        """The largest multiple of 128 that divides `width` and takes at most 2048 bytes, or else 128."""
-        candidates = range(2048 // rows.dtype.itemsize, 0, -128)
+        """The largest multiple of 128 that divides `width` and takes at most 2048 bytes."""
+        widest = 2048 // rows.dtype.itemsize
+        if width % 128 and width > widest:  # None divides gpt-oss's 2,880. The kernel masks the end of its last tile.
+            return round_up(math.ceil(width / math.ceil(width / widest)), 128)
+        candidates = range(widest, 0, -128)
         return next((candidate for candidate in candidates if width % candidate == 0), 128)
 
     def tiling(_: int, inputs: int, outputs: int) -> tuple[int, int, int]:

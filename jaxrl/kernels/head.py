@@ -46,14 +46,20 @@ def precision_of(dtype: DTypeLike) -> lax.Precision | None:
     return lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
+def soft_capped(logits: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
+    """Squeezes logits to between -`cap` and `cap`, as Gemma does. It comes before the temperature."""
+    return cap * jnp.tanh(logits / cap) if cap else logits
+
+
 def reference_logprobs(
     hidden: Float[Array, "tokens width"],
     table: Float[Array, "vocab width"],
     targets: Int[Array, " tokens"],
     temperature: float,
+    softcap: float | None = None,
 ) -> LogprobsAndEntropy:
     """`target_logprobs` with all the logits at once. The kernel is tested against it."""
-    logprobs = jax.nn.log_softmax(hidden @ table.T / temperature)
+    logprobs = jax.nn.log_softmax(soft_capped(hidden @ table.T, softcap) / temperature)
     return jnp.take_along_axis(logprobs, targets[:, None], 1)[:, 0], -(jnp.exp(logprobs) * logprobs).sum(1)
 
 
@@ -64,20 +70,23 @@ def target_logprobs(
     needed: Bool[Array, " tokens"],
     temperature: Float[Array, " tokens"] | float,
     layout: Layout,
+    *,
+    softcap: float | None = None,
 ) -> LogprobsAndEntropy:
     """log softmax(hidden table^T / temperature)[target] and the entropy, in float32; 0 where not `needed`.
 
-    The temperature gets no gradient.
+    The logits are `soft_capped` first. The temperature gets no gradient.
     """
     temperatures = jnp.full(needed.shape, temperature, jnp.float32)
-    return _logprobs(layout, _Inputs(hidden, table, targets, needed, temperatures))
+    return _logprobs(layout, softcap, _Inputs(hidden, table, targets, needed, temperatures))
 
 
 class _Tiles:
     """One device's tokens, sorted with the needed ones first and cut into tiles, and its vocabulary, in chunks."""
 
-    def __init__(self, inputs: _Inputs, layout: Layout) -> None:
+    def __init__(self, inputs: _Inputs, layout: Layout, softcap: float | None) -> None:
         tokens = len(inputs.needed)
+        self.softcap = softcap
         self.table = inputs.table
         self.dtype = inputs.hidden.dtype
         self.width_axes = layout.mesh_axes("embed")  # the mesh axes that split the table's width
@@ -115,17 +124,17 @@ class _Tiles:
     def logits(
         self, hidden: Float[Array, "tile width"], weights: Float[Array, "chunk width"], tile: Int[Array, ""]
     ) -> Float[Array, "tile chunk"]:
-        return self.dot("td,vd->tv", hidden, weights) / self.read(self.temperatures, tile)
+        return soft_capped(self.dot("td,vd->tv", hidden, weights), self.softcap) / self.read(self.temperatures, tile)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _logprobs(layout: Layout, inputs: _Inputs) -> LogprobsAndEntropy:
-    return _forward(layout, inputs)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _logprobs(layout: Layout, softcap: float | None, inputs: _Inputs) -> LogprobsAndEntropy:
+    return _forward(layout, softcap, inputs)[0]
 
 
-def _forward(layout: Layout, inputs: _Inputs) -> tuple[LogprobsAndEntropy, _Residuals]:
+def _forward(layout: Layout, softcap: float | None, inputs: _Inputs) -> tuple[LogprobsAndEntropy, _Residuals]:
     def local(inputs: _Inputs) -> tuple[Array, ...]:
-        tiles = _Tiles(inputs, layout)
+        tiles = _Tiles(inputs, layout, softcap)
 
         def chunk_statistics(chunk: Array) -> Float[Array, "3 tokens"]:
             """Within one chunk: the log-sum-exp of the logits, their mean under the softmax, and the target's logit."""
@@ -156,9 +165,11 @@ def _forward(layout: Layout, inputs: _Inputs) -> tuple[LogprobsAndEntropy, _Resi
     return (logprobs, entropy), (inputs, entropy, log_z)
 
 
-def _backward(layout: Layout, residuals: _Residuals, cotangents: LogprobsAndEntropy) -> tuple[tuple[Array | None, ...]]:
+def _backward(
+    layout: Layout, softcap: float | None, residuals: _Residuals, cotangents: LogprobsAndEntropy
+) -> tuple[tuple[Array | None, ...]]:
     def local(inputs: _Inputs, *per_token: Array) -> tuple[Array, Array]:
-        tiles = _Tiles(inputs, layout)
+        tiles = _Tiles(inputs, layout, softcap)
         needed = jnp.arange(len(tiles.hidden)) < inputs.needed.sum()
         scalars = jnp.stack(per_token, 1)[tiles.order]
 
@@ -170,11 +181,15 @@ def _backward(layout: Layout, residuals: _Residuals, cotangents: LogprobsAndEntr
                 d_hidden, d_weights = sums
                 hidden = tiles.read(tiles.hidden, tile)
                 entropy, log_z, d_logprob, d_entropy = tiles.read(scalars, tile).T[:, :, None]
-                logprobs = tiles.logits(hidden, weights, tile) - log_z
+                logits = tiles.logits(hidden, weights, tile)
+                logprobs = logits - log_z
                 is_target = tiles.read(columns, tile)[:, None] == jnp.arange(tiles.chunk_size)
                 d_logits = jnp.where(is_target, d_logprob, 0)
                 d_logits -= jnp.exp(logprobs) * (d_logprob + d_entropy * (logprobs + entropy))
-                d_logits /= tiles.read(tiles.temperatures, tile)
+                temperatures = tiles.read(tiles.temperatures, tile)
+                d_logits /= temperatures
+                if softcap:
+                    d_logits *= 1 - (logits * temperatures / softcap) ** 2
                 d_logits = jnp.where(tiles.read(needed, tile)[:, None], d_logits, 0).astype(tiles.dtype)
                 d_tile_hidden = tiles.dot("tv,vd->td", d_logits, weights)
                 if layout.platform == "cpu" and tiles.dtype == jnp.bfloat16:

@@ -2,7 +2,6 @@ import collections
 import dataclasses
 import math
 import re
-from importlib.util import find_spec
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +11,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu import splash_attention as jax_splash
 
 from jaxrl.kernels import splash
-from jaxrl.kernels.attention import packed_attention, reference_attention
-from jaxrl.kernels.blockwise import visible_blocks
+from jaxrl.kernels.attention import keys_scored, packed_attention, reference_attention
+from jaxrl.kernels.mask import Queries, visible_blocks, window_starts
 from jaxrl.parallel.sharding import row_order
 from tests import tiny
+from tests.kernels.lowering import pretend_to_be_a_tpu
 
 ON_CPU = jax.default_backend() == "cpu"
 PLATFORMS = ["cpu", "gpu", "tpu"] if ON_CPU else [jax.default_backend()]
@@ -77,7 +77,7 @@ def test_the_reference_is_causal_attention():
 
 def test_context_shards_get_equal_work():
     shards = row_order(4096, 4).reshape(4, -1)
-    work = {int(visible_blocks(places, np.full(4096, 4095), 128, 128).sum()) for places in shards}
+    work = {int(visible_blocks(Queries(places), np.full(4096, 4095), 128, 128).sum()) for places in shards}
     assert work == {32 * 33 // 2 // 4}
 
 
@@ -175,20 +175,96 @@ def test_splash_visits_and_fetches_only_the_blocks_that_hold_a_visible_pair(monk
         print(name, dict(counts))
 
 
-@pytest.mark.parametrize(("length", "sequence"), [(32768, 2300), (32768, 300), (8192, 8192)])
-def test_a_plan_counts_the_keys_that_splash_scores(length, sequence):
-    until = np.minimum(np.arange(length) // sequence * sequence + sequence, length) - 1
-    blocks = visible_blocks(np.arange(length), until, splash.BLOCK, splash.BLOCK)
-    planned = tiny.model(platform="tpu").family.keys_scored(length, sequence)
+@pytest.mark.parametrize(
+    ("length", "sequence", "window"),
+    [(32768, 2300, None), (32768, 300, None), (8192, 8192, None), (32768, 16000, 128), (32768, 16000, 4096)],
+)
+def test_a_plan_counts_the_keys_that_splash_scores(length, sequence, window):
+    places = np.arange(length)
+    until = np.minimum(places // sequence * sequence + sequence, length) - 1
+    queries = Queries(places, window and np.maximum(places - window + 1, places // sequence * sequence))
+    blocks = visible_blocks(queries, until, splash.BLOCK, splash.BLOCK)
+    planned = keys_scored(length, sequence, window, tiny.layout(platform="tpu"))
     assert planned == pytest.approx(int(blocks.sum()) / len(blocks) * splash.BLOCK, rel=0.2)
+
+
+def positions_of(until):
+    """A token's position is the number of keys before it that it sees."""
+    places = np.arange(len(until))
+    return (places - np.searchsorted(np.sort(until), places)).astype(np.int32)
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_a_window_sinks_a_scale_and_narrower_values_match_the_reference(platform, monkeypatch):
+    """Windows reach back into a shared prompt, over the responses between. Splash takes 10 of its 12 steps."""
+    monkeypatch.setattr(splash, "BLOCK", 128)
+    length = 1536 if platform == "tpu" else ROW
+    until = packed_row(length, [(3, [5, 1, 20]), (150, [170, 2, 30, 100]), (300, [500, 40, 130]), (0, [70])])
+    positions = positions_of(until)
+    layout = tiny.layout(platform=platform, **({"context": 2, "tensor": 2} if ON_CPU else {}))
+    order = row_order(length, layout.context)
+    rng = np.random.default_rng(0)
+    shapes = [(length, 4, 24), (length, 2, 24), (length, 2, 16), (4,), (length, 4, 16)]
+    *arrays, d_out = (rng.normal(size=shape).astype(np.float32) for shape in shapes)
+
+    def plain(q, k, v, sinks):
+        return reference_attention(q, k, v, until, scale=0.3, window=50, positions=positions, sinks=sinks)
+
+    def packed(q, k, v, sinks):
+        ordered = (x[order] for x in (q, k, v, until))
+        out = packed_attention(*ordered, layout, scale=0.3, window=50, positions=positions[order], sinks=sinks)
+        return out[np.argsort(order)]
+
+    def results(attend, *arrays):
+        out, pull = jax.vjp(attend, *arrays)
+        return out, pull(d_out)
+
+    run = jax.jit(results, static_argnums=0)
+    tiny.assert_close(run(packed, *arrays), run(plain, *arrays), 1e-5)
+
+
+@pytest.mark.parametrize(("window", "context"), [(128, 1), (1000, 4)])
+def test_a_window_skips_every_block_that_holds_no_visible_pair(window, context):
+    length, block = 8192, 128
+    until = packed_row(length, [(1500, [1900, 30, 2100, 700]), (90, [1000, 800])])
+    positions = positions_of(until)
+    keys = np.arange(length, dtype=np.int16)
+    starts = np.asarray(jax.jit(window_starts, static_argnums=1)(positions, window))
+    count_blocks = jax.jit(visible_blocks, static_argnums=(2, 3))
+    visited = without_window = 0
+    for places in row_order(length, context).reshape(context, -1):
+        rows = places[:, None].astype(np.int16)
+        mask = (keys <= rows) & (rows <= until) & (positions > positions[rows] - window)
+        needed = mask.reshape(-1, block, length // block, block).any((1, 3))
+        np.testing.assert_array_equal(count_blocks(Queries(places, starts[places]), until, block, block), needed)
+        assert needed.sum(1).max() <= splash._most_key_blocks(window, block, tiny.layout())
+        visited += needed.sum()
+        without_window += count_blocks(Queries(places), until, block, block).sum()
+    print(visited, without_window)
+    assert visited < (0.2 if window == 128 else 0.6) * without_window
+
+
+@on_cpu
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
+@pytest.mark.parametrize(("platform", "target"), [("tpu", "tpu"), ("gpu", "cuda")])
+@pytest.mark.parametrize(("dim", "value_dim", "window"), [(64, 64, 128), (192, 128, None), (512, 512, 1024)])
+def test_each_head_width_lowers_with_its_gradient(monkeypatch, platform, target, dim, value_dim, window):
+    pretend_to_be_a_tpu(monkeypatch)
+    layout = dataclasses.replace(tiny.layout(dtype="bfloat16"), platform=platform)
+
+    def loss(q, k, v, sinks, until):
+        return packed_attention(q, k, v, until, layout, window=window, positions=until, sinks=sinks).sum()
+
+    shapes = [jax.ShapeDtypeStruct((32768, *shape), jnp.bfloat16) for shape in [(8, dim), (2, dim), (2, value_dim)]]
+    traced = jax.jit(jax.grad(loss, (0, 1, 2, 3))).trace(*shapes, np.zeros(8, "f"), np.zeros(32768, np.int32))
+    program = traced.lower(lowering_platforms=(target,)).as_text()
+    assert len(re.findall(r"custom_call @(tpu_custom_call|\S*triton)", program)) == 3
 
 
 @on_cpu
 @pytest.mark.parametrize(("length", "context"), [(131072, 4), (131072 + 128, 1)])
 def test_splash_lowers_for_tpu_with_small_tables_and_no_array_of_queries_by_keys(monkeypatch, length, context):
-    module = "jax._src.tpu_info" if find_spec("jax._src.tpu_info") else "jax._src.pallas.mosaic.tpu_info"
-    monkeypatch.setattr(f"{module}.get_device_kind", lambda: "TPU v6 lite")  # Mosaic asks which chip it is lowering for
-    monkeypatch.setattr(f"{module}.get_num_device_cores", lambda: 1)
+    pretend_to_be_a_tpu(monkeypatch)
     layout = dataclasses.replace(tiny.layout(dtype="bfloat16", context=context), platform="tpu")
     q, k = (jax.ShapeDtypeStruct((length, heads, 128), jnp.bfloat16) for heads in (8, 2))
     run = jax.jit(lambda q, k, until: with_gradients(lambda *qkv: packed_attention(*qkv, until, layout), q, k, k, q))

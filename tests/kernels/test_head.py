@@ -27,8 +27,8 @@ def test_logprobs_entropy_and_gradients_match_the_reference(mesh, vocab):
     tiny.assert_close(got, wanted, 1e-5)
 
 
-@pytest.mark.parametrize("mesh", MESHES)
-def test_each_token_is_scored_at_its_own_temperature(mesh):
+@pytest.mark.parametrize(("mesh", "caps"), [({}, (None, None)), (MESHES[-1], (3.0, 5.0))])
+def test_each_token_is_scored_at_its_own_temperature_after_any_soft_cap(mesh, caps):
     rng = np.random.default_rng(0)
     hidden, table, other_hidden, other_table = (rng.normal(size=(n, 16)).astype(np.float32) for n in (1200, 96) * 2)
     targets = rng.integers(96, size=1200)
@@ -37,16 +37,20 @@ def test_each_token_is_scored_at_its_own_temperature(mesh):
     cotangents = tuple(rng.normal(size=(3, 1200)).astype(np.float32))
     layout = tiny.layout(**mesh)
 
+    def log_softmax(logits, cap):
+        return jax.nn.log_softmax((jnp.tanh(logits / cap) * cap if cap else logits) / temperatures[:, None])
+
     def plain(hidden, table):
-        logprobs = jax.nn.log_softmax(hidden @ table.T / temperatures[:, None])
-        other = jax.nn.log_softmax(other_hidden @ other_table.T / temperatures[:, None])
+        logprobs = log_softmax(hidden @ table.T, caps[0])
+        other = log_softmax(other_hidden @ other_table.T, caps[1])
         entropy = -(jnp.exp(logprobs) * logprobs).sum(1)
         kl = (jnp.exp(logprobs) * (logprobs - other)).sum(1)
         return needed * logprobs[np.arange(1200), targets], needed * entropy, needed * kl
 
     def tiled(hidden, table):
-        kl = exact_kl((hidden, table), (jnp.array(other_hidden), jnp.array(other_table)), needed, temperatures, layout)
-        return *target_logprobs(hidden, table, targets, needed, temperatures, layout), kl
+        other = (jnp.array(other_hidden), jnp.array(other_table))
+        kl = exact_kl((hidden, table), other, needed, temperatures, layout, softcaps=caps)
+        return *target_logprobs(hidden, table, targets, needed, temperatures, layout, softcap=caps[0]), kl
 
     def results(head):
         out, pull = jax.vjp(head, hidden, table)
