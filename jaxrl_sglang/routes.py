@@ -13,7 +13,7 @@ from sglang.srt.utils.auth import AuthLevel, auth_level
 
 from jaxrl_sglang import PROTOCOL, health
 from jaxrl_sglang.identity import tokenizer_digest
-from jaxrl_sglang.store import Store
+from jaxrl_sglang.store import token_seen
 
 _BOOT = secrets.token_hex(8)
 
@@ -45,11 +45,7 @@ def _is_running() -> bool:
 @auth_level(AuthLevel.ADMIN_OPTIONAL)
 def describe(request: dict[str, str]) -> dict[str, object]:
     """The model, the settings that matter to training, and the token found in the store that is asked about."""
-    try:
-        found = {"store_token": (Store(request["store"]).read_json("store.json") or {}).get("token")}
-    except Exception as error:
-        found = {"store_token": None, "store_error": str(error).partition(" [source locations")[0]}
-    return _description() | found
+    return _description() | token_seen(request["store"])
 
 
 @cache

@@ -145,6 +145,14 @@ class Store:
         return ts.open(spec, kvstore=folder, context=self._context, open=True, assume_metadata=True).result()
 
 
+def token_seen(url: str) -> dict[str, object]:
+    """What a server answers of the store at `url`: the token that it reads there, or why it cannot."""
+    try:
+        return {"store_token": (Store(url).read_json("store.json") or {}).get("token")}
+    except Exception as error:
+        return {"store_token": None, "store_error": str(error).partition(" [source locations")[0]}
+
+
 class Reader:
     """Holds some blocks of one version in memory: the base that the next delta applies to."""
 

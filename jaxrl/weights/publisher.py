@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src.distributed import global_state  # a TPU pod renumbers `jax.process_index()`; in this one, host 0 is 0
 
+from jaxrl.models.checkpoints.names import adapter_names
 from jaxrl.models.transformer import Params, Transformer
 from jaxrl.weights.blocks import describe_array, writing_sharding
 from jaxrl_sglang.store import Array, Manifest, Store, StoreError, as_bits
@@ -31,8 +32,9 @@ class Publisher:
         self._timeout = timeout
         # Nearly every float32 weight changes in every step, so a delta would save little.
         self._full_every = full_every if model.layout.dtype == jnp.bfloat16 else 1
+        mesh = model.layout.mesh
         self._casts = {
-            name: jax.jit(partial(_cast, model, name), out_shardings=writing_sharding(weight, model.layout.mesh))
+            name: jax.jit(partial(served_weight, model, name), out_shardings=writing_sharding(weight, mesh))
             for name, weight in model.weights.items()
             if not weight.adapter
         }
@@ -54,8 +56,7 @@ class Publisher:
             self._writing.result()
         blocks: _Blocks = {}
         for name, cast in self._casts.items():  # one at a time, so that the devices hold no second model
-            adapter = name.removesuffix("weight") + "lora_"
-            value = cast(params[name], params.get(adapter + "a"), params.get(adapter + "b"))
+            value = cast({key: params[key] for key in (name, *adapter_names(name)) if key in params})
             own = [shard for shard in value.addressable_shards if shard.replica_id == 0]
             blocks[name] = list(zip((s.index for s in own), jax.device_get([s.data for s in own]), strict=True))
             if name not in self._arrays:
@@ -114,13 +115,14 @@ def _log_failure(writing: Future[Manifest]) -> None:
         logging.getLogger("jaxrl").error("Error: this host cannot write to weights.store: %s", error)
 
 
-def _cast(model: Transformer, name: str, value: jax.Array, a: jax.Array | None, b: jax.Array | None) -> jax.Array:
-    """A weight as the servers get it: in the compute type, with LoRA's `a` and `b` merged in.
+def served_weight(model: Transformer, name: str, params: Params) -> jax.Array:
+    """A weight as servers hold it: in the compute type, with its LoRA adapter merged in. Call it under `jit`.
 
     It is always a new array, because training donates its own while this one is being written.
     """
-    value = jax.device_put(value, jax.memory.Space.Device)
-    if a is not None and b is not None:
-        value = value + model.lora.scale * jnp.matmul(b, a, precision="highest")
+    value = jax.device_put(params[name], jax.memory.Space.Device)
+    lora_a, lora_b = adapter_names(name)
+    if lora_a in params:
+        value = value + model.lora.scale * jnp.matmul(params[lora_b], params[lora_a], precision="highest")
     keeps_type = model.weights[name].precise or not jnp.issubdtype(value.dtype, jnp.floating)
     return jnp.array(value, value.dtype if keeps_type else model.layout.dtype, copy=True)

@@ -34,6 +34,12 @@ def expert_at(weight: Weight, index: Index) -> int | None:
     return index[-1] if "experts" in weight.axes else None
 
 
+def adapter_names(name: str) -> tuple[str, str]:
+    """The names that LoRA's A and B have beside the weight `name`, if it has them."""
+    stem = name.removesuffix("weight")
+    return f"{stem}lora_a", f"{stem}lora_b"
+
+
 def stored_tensors(name: str, weight: Weight) -> Iterator[tuple[Index, str]]:
     """Yields the stored tensors of one of our weights: each one's index in the stack, and its name."""
     axes = stacked_axes(weight)
