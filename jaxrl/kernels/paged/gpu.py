@@ -1,6 +1,6 @@
-"""Paged attention on GPU. JAX's kernel takes one query for each sequence, so it decodes, and XLA prefills.
+"""Paged attention on GPU. The kernels take one query for each sequence, so they decode, and XLA prefills.
 
-JAX 0.12 no longer has that kernel. There XLA decodes too.
+JAX's kernel has no window, sinks or latent cache, and JAX 0.12 no longer has it. `gpu_decoding.py` does those.
 """
 
 from importlib.util import find_spec
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
-from jaxrl.kernels.paged import tiled
-from jaxrl.kernels.paged.types import LayerCache, PagedBatch
+from jaxrl.kernels.paged import gpu_decoding, tiled
+from jaxrl.kernels.paged.types import LayerCache, PagedBatch, Scoring
 from jaxrl.parallel.sharding import Layout, round_up
 
 JAX_HAS_KERNEL = find_spec("jax.experimental.pallas.ops.gpu.paged_attention") is not None
@@ -25,35 +25,37 @@ class Sequences(NamedTuple):
     lengths: Int[Array, " tokens"]
 
 
-def plan(batch: PagedBatch[Array], cache: LayerCache, layout: Layout) -> Sequences | tiled.Plan:
-    dim = cache["keys"].shape[3]
-    suits_triton = dim == pl.next_power_of_2(dim)
-    if not (JAX_HAS_KERNEL and batch.is_decoding and suits_triton):
-        return tiled.plan(batch, cache, layout)
+def plan(batch: PagedBatch[Array], cache: LayerCache, window: int | None, layout: Layout) -> Sequences | tiled.Plan:
+    suits_triton = tiled.keys_of(cache).shape[3] % gpu_decoding.LEAST_TILE == 0
+    if not (batch.is_decoding and suits_triton):
+        return tiled.plan(batch, cache, window, layout)
     return Sequences(batch.page_tables, jnp.where(batch.live, batch.positions + 1, 0))
 
 
 def attend(
     queries: Float[Array, "tokens heads dim"],
     cache: LayerCache,
-    kv_heads: int,
+    scoring: Scoring,
     plan: Sequences | tiled.Plan,
     layout: Layout,
-) -> Float[Array, "tokens heads dim"]:
+) -> Float[Array, "tokens heads value_dim"]:
     if isinstance(plan, tiled.Plan):
-        return tiled.attend(queries, cache, kv_heads, plan, layout)
+        return tiled.attend(queries, cache, scoring, plan, layout)
+    tokens, _, dim = queries.shape
+    # A narrow batch splits each sequence's pages over several thread blocks.
+    splits = min(_MOST_SPLITS, pl.next_power_of_2(-(-_ENOUGH_BLOCKS // (tokens * scoring.kv_heads))))
+    is_plain = "values" in cache and not scoring.window and scoring.sinks is None
+    if not (JAX_HAS_KERNEL and is_plain and dim == pl.next_power_of_2(dim)):
+        return gpu_decoding.decode(queries, cache, scoring, plan.page_tables, plan.lengths, splits, layout.interpret)
     from jax.experimental.pallas.ops.gpu.paged_attention import paged_attention
 
-    tokens, _, dim = queries.shape
     keys = cache["keys"]
     page_bytes = keys.shape[2] * dim * keys.dtype.itemsize
     pages_per_turn = max(1, _BYTES_PER_TURN // page_bytes)
-    # A narrow batch splits each sequence's pages over several thread blocks.
-    splits = min(_MOST_SPLITS, pl.next_power_of_2(-(-_ENOUGH_BLOCKS // (tokens * kv_heads))))
     columns = plan.page_tables.shape[1]
     padded = pl.next_power_of_2(round_up(columns, splits * pages_per_turn))
     return paged_attention(
-        (queries.astype(jnp.float32) * dim**-0.5).astype(keys.dtype),
+        (queries.astype(jnp.float32) * scoring.scale).astype(keys.dtype),
         keys,
         cache["values"],
         jnp.pad(plan.page_tables, ((0, 0), (0, padded - columns))),

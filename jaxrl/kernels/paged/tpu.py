@@ -7,11 +7,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 from jaxtyping import Array, Float, Int
 
-from jaxrl.kernels.paged.types import CacheArray, CacheSize, LayerCache, PagedBatch, page_to_write, span_of_slots
+from jaxrl.kernels.paged.types import CacheArray, CacheSize, LayerCache, PagedBatch, Scoring, page_to_write, span_of_slots
 from jaxrl.parallel.sharding import Layout, round_up
 
 _LANES = 128
-_KEYS_PER_TURN = 1024
+_KEYS_PER_TURN = 1024  # of 128 lanes; of wider ones, as many bytes
 _PREFILL_QUERIES_PER_TURN = 32
 _DECODING_QUERIES_PER_TURN = 8
 _VMEM_BYTES = 32 * 2**20
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
     slots_in_use: Int[Array, "1"]
 
 
-def plan(batch: PagedBatch[Array], cache: LayerCache, layout: Layout) -> Plan:
+def plan(batch: PagedBatch[Array], cache: LayerCache, window: int | None, layout: Layout) -> Plan:
     added, lengths = span_of_slots(batch)
     # The kernel takes no empty sequence, and at least one, so an idle slot attends to a key that nobody needs.
     added = jnp.ones_like(added) if batch.is_decoding else added.at[0].max(1)
@@ -55,21 +55,24 @@ def plan(batch: PagedBatch[Array], cache: LayerCache, layout: Layout) -> Plan:
 
 
 def attend(
-    queries: Float[Array, "tokens heads dim"], cache: LayerCache, kv_heads: int, plan: Plan, layout: Layout
+    queries: Float[Array, "tokens heads dim"], cache: LayerCache, scoring: Scoring, plan: Plan, layout: Layout
 ) -> Float[Array, "tokens heads dim"]:
     stored = cache["keys_and_values"]
     tokens, heads, dim = queries.shape
     is_decoding = tokens <= len(plan.lengths)
     queries_per_turn = _DECODING_QUERIES_PER_TURN if is_decoding else _PREFILL_QUERIES_PER_TURN
+    keys_per_turn = _KEYS_PER_TURN * _LANES // stored.shape[3]
+    assert scoring.sinks is None, "`describe_pages` has to be told of sinks"
     attended = ragged_paged_attention(
-        _padded(queries, heads // kv_heads * stored.shape[2] // 2, stored.shape[3]),
+        _padded(queries, heads // scoring.kv_heads * stored.shape[2] // 2, stored.shape[3]),
         stored,
         kv_lens=plan.lengths,
         page_indices=plan.page_tables,
         cu_q_lens=plan.first_tokens,
         num_seqs=plan.slots_in_use,
-        sm_scale=dim**-0.5,
-        num_kv_pages_per_block=min(max(1, _KEYS_PER_TURN // stored.shape[1]), plan.page_tables.shape[1]),
+        sm_scale=scoring.scale,
+        sliding_window=scoring.window,
+        num_kv_pages_per_block=min(max(1, keys_per_turn // stored.shape[1]), plan.page_tables.shape[1]),
         num_queries_per_block=min(queries_per_turn, tokens),
         vmem_limit_bytes=_VMEM_BYTES,
     )
