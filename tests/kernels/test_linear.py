@@ -18,10 +18,12 @@ from jaxrl.kernels.linear.delta_rule import (
 from jaxrl.kernels.paged.types import CacheSize, PagedBatch
 from jaxrl.parallel.sharding import row_order
 from tests import tiny
+from tests.kernels.lowering import pretend_to_be_a_tpu
 
-KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, TAPS = 2, 4, 8, 6, 4
+KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, TAPS = 2, 4, 16, 8, 4
 CHANNELS = HEADS * VALUE_DIM
 WEIGHT = np.random.default_rng(1).normal(size=(CHANNELS, TAPS)).astype(np.float32)
+PLATFORMS = ["cpu", "gpu", "tpu"] if jax.default_backend() == "cpu" else [jax.default_backend()]
 MESHES = [{}, *[{"context": 2, "tensor": 2}] * (jax.device_count() >= 4)]
 
 
@@ -85,7 +87,9 @@ def test_the_reference_is_transformers_rule():
     tiny.assert_close(reference_delta_rule(q / KEY_DIM**0.5, *others, np.arange(140)), wanted[0].numpy(), 1e-5)
 
 
-def test_prefill_of_several_sequences_and_decoding_continue_from_their_states():
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_prefill_of_several_sequences_and_decoding_continue_from_their_states(platform):
     lengths = [150, 70, 3, 1]
     places = np.int32([4, 2, 0, 1])  # of their states
     firsts = np.cumsum([0, *lengths])
@@ -94,7 +98,7 @@ def test_prefill_of_several_sequences_and_decoding_continue_from_their_states():
         jax.jit(reference_delta_rule)(*arrays, np.concatenate([np.arange(length) for length in lengths])),
         jax.jit(lambda x: plain_convolution(x, WEIGHT, lengths))(arrays[2].reshape(-1, CHANNELS)),
     )
-    layout = tiny.layout(**({"tensor": 2} if jax.device_count() > 1 else {}))
+    layout = tiny.layout(platform=platform, **({"tensor": 2} if jax.device_count() > 1 else {}))
     size = CacheSize(0, 0, 5)
     described = describe_delta_rule(size, HEADS, KEY_DIM, VALUE_DIM), describe_convolution(size, CHANNELS, TAPS, layout)
     cache = [layout.put(np.full(array.shape, 7, array.dtype), *array.axes) for array in described]  # left by others
@@ -118,6 +122,8 @@ def test_prefill_of_several_sequences_and_decoding_continue_from_their_states():
         slots = np.arange(6) if decoding else slots
         batch = PagedBatch(slots, positions, slots, live, np.zeros((6, 1), int), states, states if decoding else None)
         rows = firsts[sequences] + positions
+        if decoding:  # a pass in which every slot has finished
+            _, cache = run([x[rows] for x in arrays], batch._replace(live=live & False), *cache)
         got, cache = run([x[rows] for x in arrays], batch, *cache)
         tiny.assert_close([np.asarray(x)[live] for x in got], [np.asarray(x)[rows[live]] for x in wanted], 2e-5)
     assert all((np.asarray(array)[3] == 7).all() for array in cache)
@@ -143,3 +149,19 @@ def test_context_shards_exchange_only_a_state_for_each_part_of_a_row():
     program = at_full_size(layout, 131072).lower(lowering_platforms=("tpu",)).as_text()
     (gather,) = (line for line in program.splitlines() if "stablehlo.all_gather" in line)
     assert gather.endswith("-> tensor<4x2x32x128x256xf32>")
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernels themselves run here")
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
+@pytest.mark.parametrize("target", ["tpu", "cuda"])
+def test_decoding_lowers_to_a_kernel_that_updates_the_states_in_place(target, monkeypatch):
+    pretend_to_be_a_tpu(monkeypatch)
+    layout = dataclasses.replace(tiny.layout(dtype="bfloat16"), platform=target.replace("cuda", "gpu"))
+    keys, values = (jax.ShapeDtypeStruct((256, heads, 128), layout.dtype) for heads in (16, 32))
+    gates = jax.ShapeDtypeStruct((256, 32), jnp.float32)
+    by_slot = np.zeros(256, np.int32)
+    batch = PagedBatch(by_slot, by_slot, by_slot, by_slot > 0, by_slot[:, None], by_slot, by_slot)
+    states = jax.ShapeDtypeStruct((640, 32, 128, 128), jnp.float32)
+    run = jax.jit(lambda *arguments: cached_delta_rule(*arguments, layout))
+    program = run.trace(keys, keys, values, gates, gates, batch, states).lower(lowering_platforms=(target,)).as_text()
+    assert "output_operand_alias" in program and "256x32x128x128" not in program

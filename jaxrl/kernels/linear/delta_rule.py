@@ -19,6 +19,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.kernels.context import own_places, whole_row
 from jaxrl.kernels.linear.chunks import CHUNK, Chunk, State, Tokens, advance, into_chunks, prepare
+from jaxrl.kernels.linear.decoding import States, decode
 from jaxrl.kernels.paged.types import CacheArray, CacheSize, PagedBatch
 from jaxrl.parallel.sharding import Layout, spec
 
@@ -26,7 +27,6 @@ _MOST_CHUNKS_AT_ONCE = 16  # the backward pass keeps one state for so many, and 
 
 _BY_HEAD = spec("tokens", "heads")
 _STATE_AXES = ("states", "heads", None, None)
-_States = Float[Array, "states heads key_dim value_dim"]
 
 
 def reference_delta_rule(
@@ -82,14 +82,13 @@ def cached_delta_rule(
     log_decay: Float[Array, "tokens heads"],
     beta: Float[Array, "tokens heads"],
     batch: PagedBatch,
-    states: _States,
+    states: States,
     layout: Layout,
-) -> tuple[Float[Array, "tokens heads value_dim"], _States]:
+) -> tuple[Float[Array, "tokens heads value_dim"], States]:
     """Runs the sampler's new tokens. Returns their outputs, which are 0 for padding, and the states after them."""
 
-    def on_device(tokens: Tokens, batch: PagedBatch, states: _States) -> tuple[Array, _States]:
-        run = _decode if batch.is_decoding else partial(_prefill, dtype=layout.stack_dtype)
-        out, states = run(tokens, batch, states)
+    def on_device(tokens: Tokens, batch: PagedBatch, states: States) -> tuple[Array, States]:
+        out, states = (decode if batch.is_decoding else _prefill)(tokens, batch, states, layout)
         return jnp.where(batch.live[:, None, None], out, 0).astype(v.dtype), states
 
     stored = spec(*_STATE_AXES)
@@ -148,18 +147,18 @@ def _over_context(
 
 
 def _prefill(
-    tokens: Tokens, batch: PagedBatch, states: _States, dtype: DTypeLike
-) -> tuple[Float[Array, "tokens heads value_dim"], _States]:
+    tokens: Tokens, batch: PagedBatch, states: States, layout: Layout
+) -> tuple[Float[Array, "tokens heads value_dim"], States]:
     """Takes one piece of a chunk at a time, from its sequence's state and back into it."""
     count = len(batch.live)
     chunks = -(-count // CHUNK)
     starts = (batch.slots != jnp.roll(batch.slots, 1)) | (jnp.arange(count) % CHUNK == 0) | ~batch.live
     (first_tokens,) = jnp.nonzero(starts & batch.live, size=min(count, chunks + len(batch.states)))
     tokens, chunk_starts = jax.tree.map(partial(into_chunks, chunks=chunks), (tokens, starts))
-    prepared = prepare(tokens, chunk_starts, dtype)
+    prepared = prepare(tokens, chunk_starts, layout.stack_dtype)
     pieces = jnp.cumsum(chunk_starts, axis=1)
 
-    def run_piece(number: Array, carried: tuple[Array, _States]) -> tuple[Array, _States]:
+    def run_piece(number: Array, carried: tuple[Array, States]) -> tuple[Array, States]:
         out, states = carried
         token = first_tokens[number]
         chunk = token // CHUNK
@@ -173,17 +172,3 @@ def _prefill(
 
     out, states = lax.fori_loop(0, (starts & batch.live).sum(), run_piece, (jnp.zeros_like(prepared.values), states))
     return out.swapaxes(1, 2).reshape(-1, *tokens.v.shape[2:])[:count], states
-
-
-def _decode(
-    tokens: Tokens, batch: PagedBatch, states: _States
-) -> tuple[Float[Array, "tokens heads value_dim"], _States]:
-    """The formula itself, for one token of each sequence, in float32."""
-    q, k, v, log_decay, beta = (x.astype(jnp.float32) for x in tokens)
-    q, k = (jnp.repeat(x, v.shape[1] // x.shape[1], axis=1)[..., None] for x in (q, k))
-    state = states.at[batch.states].get(mode="promise_in_bounds")
-    state = jnp.where(batch.positions[:, None, None, None] > 0, jnp.exp(log_decay)[..., None, None] * state, 0)
-    written = beta[..., None] * (v - (state * k).sum(2))
-    out = (state * q).sum(2) + (q * k).sum(2) * written
-    places = jnp.where(batch.live, batch.states, len(states))
-    return out, states.at[places].set(state + k * written[:, :, None], mode="drop")
