@@ -18,7 +18,7 @@ MASKED = -1e30  # the score of a hidden key: finite, so that a block with nothin
 
 # The state of an online softmax: the highest score so far, the sum of exponentials, and the weighted sum of values.
 # The second and third are relative to the first. The result is the third divided by the second.
-Softmax = tuple[Float[Array, "*queries"], Float[Array, "*queries"], Float[Array, "*queries dim"]]
+Softmax = tuple[Float[Array, "*queries"], Float[Array, "*queries"], Float[Array, "*queries value_dim"]]
 
 # Inside the kernel, the query heads that share a key head are folded into the rows of a block, to share one matmul.
 _Queries = Float[Array, "query_blocks kv_heads rows _dim"]
@@ -33,7 +33,7 @@ def start_softmax(shape: tuple[int, ...]) -> Softmax:
 
 
 def extend_softmax(
-    state: Softmax, scores: Float[Array, "*queries keys"], values: Float[Array, "... keys dim"]
+    state: Softmax, scores: Float[Array, "*queries keys"], values: Float[Array, "... keys value_dim"]
 ) -> Softmax:
     """Adds one more block of keys to an online softmax."""
     old_max, total, out = state

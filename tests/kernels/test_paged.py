@@ -9,7 +9,12 @@ import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel as ragged
 
 from jaxrl.kernels.paged import tpu_rows
-from jaxrl.kernels.paged.attention import PagedAttention, describe_latent_pages, describe_pages, reference_paged_attention
+from jaxrl.kernels.paged.attention import (
+    PagedAttention,
+    describe_latent_pages,
+    describe_pages,
+    reference_paged_attention,
+)
 from jaxrl.kernels.paged.types import CacheSize, PagedBatch
 from tests import tiny
 from tests.kernels.lowering import pretend_to_be_a_tpu
@@ -39,12 +44,16 @@ def batch_of(spans, tokens, decoding):
     ), sequences
 
 
-def the_librarys_reference(queries, pages, *, sm_scale, sliding_window, kv_lens, page_indices, cu_q_lens, num_seqs, **tuning):
+def the_librarys_reference(
+    queries, pages, *, sm_scale, sliding_window, kv_lens, page_indices, cu_q_lens, num_seqs, **tuning
+):
     """No interpreter can run the TPU kernel, so JAX's own checks and reference take the arguments meant for it."""
 
     def run(*arrays):
         ragged.dynamic_validate_inputs(*arrays, sm_scale=sm_scale, **tuning)
-        attended = np.asarray(ragged.ref_ragged_paged_attention(*arrays, sm_scale=sm_scale, sliding_window=sliding_window))
+        attended = np.asarray(
+            ragged.ref_ragged_paged_attention(*arrays, sm_scale=sm_scale, sliding_window=sliding_window)
+        )
         return np.pad(attended, ((0, len(queries) - len(attended)), (0, 0), (0, 0)), constant_values=np.nan)
 
     ragged.get_min_heads_per_blk(queries.shape[1], pages.shape[2], queries.dtype, pages.dtype)

@@ -189,7 +189,7 @@ def _in_sight(behind: Int[Array, "*shape"], window: int | None) -> Bool[Array, "
 
 def _take_in(
     softmax: Softmax,
-    queries: Float[Array, "kv_heads tiles rows key_dim"],
+    queries: Float[Array, "kv_heads tiles rows dim"],
     cache: LayerCache,
     scoring: Scoring,
     pages: Int[Array, "tiles per_turn"],

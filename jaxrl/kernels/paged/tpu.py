@@ -7,7 +7,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 from jaxtyping import Array, Float, Int
 
-from jaxrl.kernels.paged.types import CacheArray, CacheSize, LayerCache, PagedBatch, Scoring, page_to_write, span_of_slots
+from jaxrl.kernels.paged.types import (
+    CacheArray,
+    CacheSize,
+    LayerCache,
+    PagedBatch,
+    Scoring,
+    page_to_write,
+    span_of_slots,
+)
 from jaxrl.parallel.sharding import Layout, round_up
 
 _LANES = 128

@@ -165,7 +165,7 @@ def _widened(x: Float[Array, "tokens heads dim"], width: int) -> Float[Array, "t
 
 
 def _kernel(*refs: Any, scale: float, window: int | None) -> None:
-    tiles_ref, step_slots_ref, first_columns_ref, _, *blocks = refs
+    tiles_ref, step_slots_ref, first_columns_ref, _tables_ref, *blocks = refs
     queries_ref, slots_ref, positions_ref, sinks_ref, page_refs, out_ref, max_ref, total_ref, weighted_ref = blocks
     kv_heads, rows, out_width = out_ref.shape
     page_size = page_refs[0].shape[1]

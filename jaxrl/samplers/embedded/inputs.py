@@ -39,8 +39,8 @@ def slot_settings(chosen: list[Running], width: int, pause_at: int) -> SlotSetti
 
 def copies(pending: list[Copy], spec: SamplerSpec) -> Copies:
     """Between two passes, each running sequence asks for at most one copy."""
-    pairs = np.zeros((spec.most_running, 2), np.int32)
-    pairs[: len(pending)] = np.reshape(pending, (-1, 2))
+    pairs = np.zeros((spec.most_running, 2, 2), np.int32)
+    pairs[: len(pending)] = np.reshape(pending, (-1, 2, 2))
     return Copies(pairs, np.array([len(pending)], np.int32))
 
 
@@ -52,6 +52,7 @@ def _batch(
     positions = np.zeros(tokens, np.int32)
     slot_of = np.arange(tokens, dtype=np.int32) if decoding else np.zeros(tokens, np.int32)
     page_tables = np.zeros((slots, spec.columns), np.int32)
+    window_tables = np.zeros_like(page_tables) if spec.window else None
     shared_pages = np.zeros(slots, np.int32)
     states = np.zeros(slots, np.int32)
     end = 0
@@ -64,7 +65,10 @@ def _batch(
         slot_of[span] = slot
         pages = allocation.pages
         page_tables[slot, : len(pages)] = pages
+        if window_tables is not None:
+            window_tables[slot, allocation.in_window.start : allocation.in_window.stop] = allocation.window_pages
         shared_pages[slot] = allocation.shared_pages
         states[slot] = allocation.state or 0
     live = np.arange(tokens) < end
-    return PagedBatch(ids, positions, slot_of, live, page_tables, states, shared_pages if decoding else None)
+    shared = shared_pages if decoding else None
+    return PagedBatch(ids, positions, slot_of, live, page_tables, states, shared, window_tables)

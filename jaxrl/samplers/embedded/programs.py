@@ -40,15 +40,17 @@ class Burst(NamedTuple, Generic[ArrayT]):
 
 
 class Copies(NamedTuple, Generic[ArrayT]):
-    """Each shard's first `used` pairs of source and target."""
+    """Each shard's first `used` pairs of source and target: in the first pool, and in the window pool."""
 
-    pairs: Int[ArrayT, "copies 2"]
+    pairs: Int[ArrayT, "copies 2 2"]
     used: Int[ArrayT, " shards"]
 
 
 def describe_cache(model: Transformer, spec: SamplerSpec) -> list[dict[str, CacheArray]]:
     shards = model.layout.shards("tokens")
-    return model.family.describe_cache(CacheSize(shards * spec.pages, spec.page_size, shards * spec.states))
+    window_pages = shards * spec.window_pages if spec.window else None
+    size = CacheSize(shards * spec.pages, spec.page_size, shards * spec.states, window_pages)
+    return model.family.describe_cache(size)
 
 
 def prefill(
@@ -116,7 +118,11 @@ def copy(model: Transformer, spec: SamplerSpec, cache: Cache, copies: dict[str, 
         for kind, (pairs, used) in copies.items():
 
             def copy_one(number: Array, cache: Cache, kind: str = kind, pairs: Array = pairs) -> Cache:
-                return jax.tree.map(lambda x, array: _copy_along(x, array, kind, pairs[number]), cache, described)
+                def copy_in(stored: Array, array: CacheArray) -> Array:
+                    pool = 1 if spec.window and array.window else 0
+                    return _copy_along(stored, array, kind, pairs[number, pool])
+
+                return jax.tree.map(copy_in, cache, described)
 
             cache = lax.fori_loop(0, used[0], copy_one, cache)
         return cache

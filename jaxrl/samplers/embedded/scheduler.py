@@ -11,6 +11,7 @@ import numpy as np
 from jaxrl.samplers.embedded.page_table import Allocation, PageTable, common_length
 from jaxrl.samplers.embedded.request import Generation
 from jaxrl.samplers.embedded.spec import BURST, SamplerSpec
+from jaxrl.samplers.embedded.window_pool import WindowPool
 
 _MOST_BLOCKED = 16  # requests that one status lists
 
@@ -42,12 +43,13 @@ class Scheduler:
 
     def __init__(self, spec: SamplerSpec) -> None:
         self.spec = spec
-        self.table = PageTable(spec.pages, spec.page_size, spec.states)
+        windows = WindowPool(spec.window_pages, spec.page_size, spec.window, spec.most_window_columns)
+        self.table = PageTable(spec.pages, spec.page_size, spec.states, windows if spec.window else None)
         self._counts: Counter[str] = Counter()
         self._waiting: deque[Generation] = deque()
         self._running: list[Running] = []  # oldest first
         self._short_of_pages = False
-        self._least_available = spec.pages
+        self._page_use = 0.0
         self._routes: np.ndarray | None = None  # [pages, page_size, layers, top_k], to go with shared prefixes
 
     def add(self, generations: Iterable[Generation]) -> None:
@@ -69,14 +71,12 @@ class Scheduler:
         ready = min(len(self._ready()), self.spec.slots)
         unready = len(self._running) - ready + len(self._waiting)
         held_up = min(unready, self.spec.slots - ready) if self._prefilling() else 0
-        page_use = 1 - self._least_available / self.spec.pages
         if self._short_of_pages:
             first = islice(self._waiting, _MOST_BLOCKED)
             blocked = tuple((waiting.request.number, self._pages_to_admit(waiting)) for waiting in first)
-            return ShardStatus(ready, held_up, blocked, 0, page_use)
+            return ShardStatus(ready, held_up, blocked, 0, self._page_use)
         has_free_slot = not self._waiting and len(self._running) < self.spec.slots
-        spare_pages = max(0, self.table.available - self._reserved()) if has_free_slot else 0
-        return ShardStatus(ready, held_up, (), spare_pages, page_use)
+        return ShardStatus(ready, held_up, (), self._spare_pages() if has_free_slot else 0, self._page_use)
 
     def take_counts(self) -> Counter[str]:
         counts = self._counts
@@ -87,6 +87,7 @@ class Scheduler:
         """Gives pages to waiting requests, until the next chunk of prefill is full."""
         prefilling = self._prefilling()
         spare = self._reserved()
+        spare_in_window = self._reserved_in_window()
         deferred = []
         self._short_of_pages = False
         while self._waiting and len(self._running) < self.spec.most_running:
@@ -99,11 +100,14 @@ class Scheduler:
                 deferred.append(self._waiting.popleft())
                 continue
             growth = self._expected_growth(generation, None)
-            allocation = self._acquire(generation, spare + growth)
+            # The pool may be too small for both a prefill and that growth, but a sequence on its own needs no reserve.
+            growth_in_window = min(growth, self.spec.window_columns(BURST)) if self._running else 0
+            allocation = self._acquire(generation, spare + growth, spare_in_window + growth_in_window)
             if allocation is None:
                 self._short_of_pages = True
                 break
             spare += growth
+            spare_in_window += growth_in_window
             self._running.append(Running(self._waiting.popleft(), allocation))
             if not generation.preempted:
                 self._counts["context_tokens"] += len(generation.context)
@@ -127,9 +131,11 @@ class Scheduler:
         self.advance(running, tokens, routes)
         self._counts["prefilled_tokens"] += tokens
         self.table.release(running.allocation, running.generation.tokens)
-        allocation = self._acquire(running.generation, spare=0)
-        assert allocation, "it needs no more pages than it has just released"
-        running.allocation = allocation
+        if allocation := self._acquire(running.generation):
+            running.allocation = allocation
+        else:  # Its window has moved on from pages that others still hold, and the window pool has no new ones.
+            self._running.remove(running)
+            self._wait_again(running.generation)
 
     def next_burst(self) -> list[Running]:
         """The sequences to decode next, with pages for a whole burst. Those that share a prefix are adjacent."""
@@ -140,7 +146,9 @@ class Scheduler:
                 self._preempt(self._running[-1])
             if running in self._running:
                 chosen.append(running)
-        self._least_available = min(self._least_available, self.table.available)
+        self._page_use = max(self._page_use, 1 - self.table.available / self.spec.pages)
+        if self.table.windows:
+            self._page_use = max(self._page_use, 1 - self.table.windows.available / self.spec.window_pages)
         return sorted(chosen, key=lambda running: running.allocation.pages)
 
     def pause_at(self, decoding: int, width: int) -> int:
@@ -187,6 +195,27 @@ class Scheduler:
         """Pages that are kept free for the running sequences."""
         return sum(self._expected_growth(running.generation, running.allocation) for running in self._running)
 
+    def _reserved_in_window(self) -> int:
+        """The same in the window pool. A sequence stops growing there once it has a whole window to itself."""
+        if not self.table.windows:
+            return 0
+        reserved = 0
+        for running in self._running:
+            allocation = running.allocation
+            own = min(len(allocation.in_window), len(allocation.own))
+            growth = self._expected_growth(running.generation, allocation)
+            reserved += min(growth, max(0, self.spec.window_columns(BURST) - own))
+        return reserved
+
+    def _spare_pages(self) -> int:
+        """How many pages one more request could have. It needs as many in the window pool, up to a limit."""
+        spare = self.table.available - self._reserved()
+        if self.table.windows:
+            in_window = self.table.windows.available - self._reserved_in_window()
+            if in_window < self.spec.most_window_columns + self.spec.window_columns(BURST):
+                spare = min(spare, in_window)
+        return max(0, spare)
+
     def _pages_to_admit(self, generation: Generation) -> int:
         """What a shard that has none of its tokens would need."""
         return self.table.pages_for(len(generation.context)) + self._expected_growth(generation, None)
@@ -198,16 +227,19 @@ class Scheduler:
         expected = length + min(generation.remaining, max(generation.sampled, BURST))
         return max(0, self.table.pages_for(expected) - held)
 
-    def _acquire(self, generation: Generation, spare: int) -> Allocation | None:
+    def _acquire(self, generation: Generation, spare: int = 0, spare_in_window: int = 0) -> Allocation | None:
         known_copies = len(self.table.page_copies)
-        allocation = self.table.acquire(generation.context, spare)
+        allocation = self.table.acquire(generation.context, spare, spare_in_window)
         if self._routes is not None:
-            for source, target in self.table.page_copies[known_copies:]:
-                self._routes[target] = self._routes[source]
+            for copy in self.table.page_copies[known_copies:]:
+                self._routes[copy.target] = self._routes[copy.source]
         return allocation
 
     def _preempt(self, running: Running) -> None:
         self.retire(running)
-        running.generation.preempted = True
-        self._waiting.appendleft(running.generation)
+        self._wait_again(running.generation)
+
+    def _wait_again(self, generation: Generation) -> None:
+        generation.preempted = True
+        self._waiting.appendleft(generation)
         self._counts["preemptions"] += 1

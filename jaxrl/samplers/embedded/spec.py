@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from jaxrl.kernels.paged.types import pages_touched
+
 BURST = 32  # most tokens decoded for a sequence before its scheduler looks again
 
 _MOST_WIDTHS = 4
@@ -23,6 +25,8 @@ class SamplerSpec:
     largest_top_k: int = 0
     record_routes: bool = False
     shard_weights: bool = False
+    window: int = 0  # the widest of the layers that free their older pages; 0 if none do
+    window_pages: int = 0  # of those layers
 
     @property
     def widths(self) -> list[int]:
@@ -46,3 +50,12 @@ class SamplerSpec:
     def columns(self) -> int:
         """Pages of the longest sequence."""
         return -(-self.longest_sequence // self.page_size)
+
+    def window_columns(self, new_tokens: int) -> int:
+        """The most window pages that a sequence needs for a pass that adds so many tokens."""
+        return min(self.columns, pages_touched(self.window - 1 + new_tokens, self.page_size)) if self.window else 0
+
+    @property
+    def most_window_columns(self) -> int:
+        """In any pass."""
+        return self.window_columns(max(self.prefill_chunk, BURST))

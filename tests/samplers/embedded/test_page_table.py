@@ -2,33 +2,46 @@ import numpy as np
 import pytest
 
 from jaxrl.samplers.embedded.page_table import PageTable
+from jaxrl.samplers.embedded.window_pool import WindowPool
 
 PAGES, PAGE, MOST_RUNNING = 16, 4, 6
+WINDOW_PAGES, WINDOW, MOST_HELD = 10, 6, 4
 
 
 class Memory:
     """Stands for the devices. A cell holds the whole prefix that it was computed from, so any mix-up shows."""
 
     def __init__(self, table):
-        self.table, self.pages, self.states = table, {}, {}
+        self.table, self.pages, self.window_pages, self.states = table, {}, {}, {}
 
     def copy(self):
         pages, states = self.table.take_copies()
         for store, copies in ((self.pages, pages), (self.states, states)):
-            for source, target in copies:
-                store[target] = list(store[source])
+            for copy in copies:
+                store[copy.target] = list(store[copy.source])
+        for copy in pages if self.table.windows else ():
+            self.window_pages[copy.window_target] = list(self.window_pages[copy.window_source])
+
+    def cells(self, allocation, position):
+        """The window page that has a position, which the sequence must hold."""
+        page = allocation.window_pages[allocation.in_window.index(position // PAGE)]
+        return self.window_pages.setdefault(page, [None] * PAGE)
 
     def compute(self, allocation, tokens, length):
         for position in range(allocation.length, length):
             page = allocation.pages[position // PAGE]
             assert page in allocation.own, "a shared page was written"
             self.pages.setdefault(page, [None] * PAGE)[position % PAGE] = tokens[: position + 1].tolist()
+            if self.table.windows:
+                self.cells(allocation, position)[position % PAGE] = tokens[: position + 1].tolist()
         allocation.length = length
         self.states[allocation.state] = tokens[:length].tolist()
 
     def check(self, allocation, tokens):
         for position in range(allocation.length):
             assert self.pages[allocation.pages[position // PAGE]][position % PAGE] == tokens[: position + 1].tolist()
+        for position in range(allocation.length)[-(WINDOW - 1) :] if self.table.windows else ():
+            assert self.cells(allocation, position)[position % PAGE] == tokens[: position + 1].tolist()
         if allocation.state is not None and allocation.length:
             assert self.states[allocation.state] == tokens[: allocation.length].tolist()
 
@@ -49,12 +62,19 @@ def check_books(table, allocations, states):
     assert table.available == PAGES - len({page for allocation in allocations for page in allocation.pages})
     held = [page.snapshot for page in tree] + [allocation.state for allocation in allocations]
     assert sorted(table._free_states + [state for state in held if state is not None]) == list(range(states))
+    if windows := table.windows:
+        assert sorted([*windows._free, *windows.page_of.values()]) == list(range(WINDOW_PAGES))
+        assert not set(windows.page_of) & set(table._free_pages)
+        assert windows.available == WINDOW_PAGES - len({page for each in allocations for page in each.window_pages})
+        assert all(len(allocation.window_pages) <= MOST_HELD for allocation in allocations)
 
 
+@pytest.mark.parametrize("windowed", [False, True])
 @pytest.mark.parametrize("states", [0, MOST_RUNNING + 3])
 @pytest.mark.parametrize("seed", range(10))
-def test_random_admits_forks_finishes_and_evictions_leak_nothing_and_free_nothing_in_use(seed, states):
-    random, table = np.random.default_rng(seed), PageTable(PAGES, PAGE, states)
+def test_random_admits_forks_finishes_and_evictions_leak_nothing_and_free_nothing_in_use(seed, states, windowed):
+    windows = WindowPool(WINDOW_PAGES, PAGE, WINDOW, MOST_HELD) if windowed else None
+    random, table = np.random.default_rng(seed), PageTable(PAGES, PAGE, states, windows)
     memory, running, seen = Memory(table), [], [np.zeros(0, np.int32)]
     reused = refused = 0
 
@@ -80,7 +100,8 @@ def test_random_admits_forks_finishes_and_evictions_leak_nothing_and_free_nothin
             allocation, tokens = entry[0], longer(entry[1])
             if table.grow(allocation, len(tokens)):
                 entry[1] = tokens
-            memory.compute(allocation, entry[1], int(random.integers(allocation.length, len(entry[1]) + 1)))
+            most = min(len(entry[1]), allocation.in_window.stop * PAGE) if windowed else len(entry[1])
+            memory.compute(allocation, entry[1], int(random.integers(allocation.length, most + 1)))
         elif action in ("fork", "finish"):
             running[:] = [other for other in running if other is not entry]
             table.release(*entry)

@@ -9,7 +9,7 @@ import pytest
 from jaxrl.hosts.remote import Remote
 from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.turns import Turns
-from jaxrl.samplers.embedded import engine, page_table
+from jaxrl.samplers.embedded import engine, inputs, page_table
 from jaxrl.samplers.embedded.programs import Burst
 from jaxrl.samplers.embedded.router import Router
 from jaxrl.samplers.embedded.sampler import EmbeddedSampler
@@ -128,3 +128,56 @@ def test_page_use_is_the_peak_even_of_responses_that_end_in_one_burst(simulate):
         return [sampler.generate(np.array([i]), Sampling(BURST), (i, 0)) for i in range(8)]
 
     assert simulate(requests, slots=8, pages=10, longest_sequence=64)[1]["sampler/page_use"] == 0.8
+
+
+def windowed(window, sequences, prefill_chunk=2048):
+    """A window pool for one prefill, and for so many sequences to decode."""
+    return {"window": window, "window_pages": (window + prefill_chunk) // 32 + 2 + sequences * (window // 32 + 2)}
+
+
+def test_a_32k_sequence_holds_one_window_of_pages_whatever_its_length(simulate, monkeypatch):
+    held, make_batch = [], inputs.decode_batch
+
+    def decode_batch(chosen, *sizes):
+        held.extend(len(running.allocation.window_pages) for running in chosen)
+        return make_batch(chosen, *sizes)
+
+    monkeypatch.setattr(inputs, "decode_batch", decode_batch)
+    prompt = np.random.default_rng(0).integers(VOCAB, size=12000)
+    sizes = {"slots": 8, "pages": 1025, "longest_sequence": 32768, **windowed(1024, sequences=0)}
+    (sequence,), metrics = simulate(lambda sampler: [sampler.generate(prompt, Sampling(20768), (0, 0))], **sizes)
+    assert len(sequence.response) == 20768 and metrics["sampler/prefilled_tokens"] == 11999
+    assert len(held) == 649 and max(held) <= 1024 // 32 + 2
+
+
+def test_with_windows_a_group_and_a_system_prompt_are_still_prefilled_once(simulate):
+    """There are more requests than slots, and their prompts would fill the window pool several times."""
+    prompts = np.random.default_rng(0).integers(VOCAB, size=(12, 9000))
+    prompts[:, :5000] = prompts[0, :5000]
+
+    def requests(sampler):
+        return [sampler.generate(prompts[i], Sampling(300 + 40 * j), (i, j, 0)) for i, j in np.ndindex(12, 8)]
+
+    _, metrics = simulate(requests, slots=8, pages=4000, longest_sequence=9700, **windowed(128, sequences=36))
+    assert metrics["sampler/prefilled_tokens"] <= 2 * 5000 + 12 * (4000 + 32)
+
+
+@pytest.mark.parametrize("stop", [(), "a"])
+def test_with_windows_episodes_at_their_tools_prefill_only_new_tokens_even_after_a_stop_string(simulate, stop):
+    sizes = {"slots": 8, "pages": 4000, "longest_sequence": 4100, **windowed(128, sequences=2 * 32)}
+    _, metrics = simulate(conversations(32, stop=stop), **sizes)
+    assert metrics["sampler/prefilled_tokens"] <= 32 * (100 + 7 * 20)
+
+
+def test_every_request_finishes_in_the_smallest_window_pool(simulate):
+    """The prompts share their beginning, so a window moves on from pages that others hold."""
+    prompts = np.random.default_rng(0).integers(VOCAB, size=(12, 900))
+    prompts[:, :300] = prompts[0, :300]
+
+    def requests(sampler):
+        return [sampler.generate(prompt[: 300 + 50 * i], Sampling(400), (i, 0)) for i, prompt in enumerate(prompts)]
+
+    for sequences in (0, 1, 2):
+        sizes = {"slots": 8, "pages": 400, "longest_sequence": 1300, **windowed(256, sequences, prefill_chunk=64)}
+        finished, metrics = simulate(requests, prefill_chunk=64, **sizes)
+        assert [len(sequence.response) for sequence in finished] == [400] * 12 and metrics["sampler/page_use"] > 0.7
