@@ -97,7 +97,8 @@ def _listed(value: object) -> list[object] | None:
     for key in _WRAPPERS:
         if len(value) == 1 and isinstance(value.get(key), list):
             return value[key]
-    if value and all(isinstance(column, list) for column in value.values()):  # as `datasets` may store a list of dicts
+    lengths = {len(column) if isinstance(column, list) else None for column in value.values()}
+    if len(lengths) == 1 and None not in lengths:  # a dict of lists, as `datasets` may store a list of dicts
         return [dict(zip(value, items, strict=True)) for items in zip(*value.values(), strict=True)]
     return [value] if _is_turn(value) else None
 

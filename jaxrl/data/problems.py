@@ -5,6 +5,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import chain
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 from jaxrl.config import DataConfig
 from jaxrl.config.values import DataSource
 from jaxrl.data.columns import ANSWER_COLUMNS, PROMPT_COLUMNS, find_column, read_label, require_column
+from jaxrl.data.control_tokens import is_rendered
 from jaxrl.data.conversations import read_prompt, read_prompt_as_released
 from jaxrl.data.messages import for_template
 from jaxrl.data.prompts import PromptRenderer
@@ -20,6 +22,7 @@ from jaxrl.data.repeats import MAX_EXAMPLES, PromptIndex, list_examples
 from jaxrl.data.row_tools import read_row_tools
 from jaxrl.data.sources import read_rows, source_name
 from jaxrl.data.store import Problems
+from jaxrl.data.token_checks import TokenChecks
 from jaxrl.data.types import Message, PlacedRows, Problem, Row, ToolSchema
 from jaxrl.errors import UserError
 
@@ -45,13 +48,16 @@ def load_problems(
     setting: str | None = None,
     report: bool = True,
     tools: Sequence[ToolSchema] | None = (),
+    now: datetime | None = None,
+    vocab_size: int | None = None,
 ) -> Problems:
     """Reads, renders and tokenises a source's rows, and logs what was kept and dropped.
 
     `split` is the default for data sets and the built-in task. `needs_answer=False` keeps rows with no label, and
     None does so if there is no column for one. `report=False` logs nothing, and allows that no problem is left.
     Messages call rows in memory by `setting`, the key that holds them: by default `data.train` or `data.eval`.
-    `tools` are those that the episode can run. None renders rows as jaxrl did before it had function calling.
+    `tools` are those that the episode can run. None reads and renders rows as jaxrl's first release did.
+    `now` is the time that the chat template sees, and `vocab_size` the number of tokens that the model has.
     """
     setting = setting or ("data.train" if split == "train" else "data.eval")
     name = source_name(source, setting)
@@ -59,14 +65,14 @@ def load_problems(
     keys = DataConfig() if source == "arithmetic" else config
     prompt_names = [keys.prompt_key] if keys.prompt_key else PROMPT_COLUMNS
     answer_names = [keys.answer_key] if keys.answer_key else ANSWER_COLUMNS
-    renderer = PromptRenderer(config, tokenizer)
+    renderer = PromptRenderer(config, tokenizer, now)
 
     rows = read_rows(source, split, [*prompt_names, *answer_names], setting)
     place, first_row = next(rows)
     prompt_column = require_column(first_row, prompt_names, place, "Name the prompt's with data.prompt_key.")
     if needs_answer is None:
         needs_answer = find_column(first_row, answer_names) is not None
-    loader = _Loader(name, renderer, config.max_prompt_tokens, needs_answer, tools)
+    loader = _Loader(name, renderer, TokenChecks(tokenizer, vocab_size), config, needs_answer, tools)
     if needs_answer or keys.answer_key:
         require_column(first_row, answer_names, place, "Name the label's with data.answer_key.")
     columns = _Columns(prompt_column, find_column(first_row, answer_names), answer_names)
@@ -77,7 +83,6 @@ def load_problems(
         raise UserError(
             f"Cannot keep the problems of {name} in {tempfile.gettempdir()}: {error}. Set TMPDIR to another folder."
         ) from None
-    problems.has_tools = loader.has_tools
     problems.dropped = loader.too_long_count
     if report:
         loader.report(problems, columns)
@@ -122,20 +127,24 @@ class _Loader:
         self,
         name: str,
         renderer: PromptRenderer,
-        max_prompt_tokens: int,
+        checks: TokenChecks,
+        config: DataConfig,
         needs_answer: bool,
         tools: Sequence[ToolSchema] | None,
     ) -> None:
         self.prompts = PromptIndex(name)
-        self.has_tools = False
         self._tools = tools
         self._name = name
         self._renderer = renderer
-        self._max_prompt_tokens = max_prompt_tokens
+        self._checks = checks
+        self._applies_template = config.chat
+        self._max_prompt_tokens = config.max_prompt_tokens
         self._needs_answer = needs_answer
-        self._too_long = f"with a prompt longer than data.max_prompt_tokens={max_prompt_tokens}"
+        self._too_long = f"with a prompt longer than data.max_prompt_tokens={config.max_prompt_tokens}"
         self._dropped: defaultdict[str, _Tally] = defaultdict(_Tally)  # by reason
+        self._label_columns: dict[str, None] = {}  # those that any row has, in order
         self._unlabelled = _Tally()
+        self._spelling_tokens = _Tally()
         self._without_schemas = _Tally()
         self._shows_tools: bool | None = None  # known from the first row that has any
 
@@ -156,7 +165,7 @@ class _Loader:
         ]
         if not problems:
             raise UserError(f"{name}: no problem is left after dropping {' and '.join(dropped)}.")
-        label = f"label `{columns.answer}`" if columns.answer else "no label"
+        label = f"label `{'` or `'.join(self._label_columns)}`" if self._label_columns else "no label"
         log.info(
             f"{name}: {len(problems):,} problems (prompt `{columns.prompt}`, {label}), "
             f"longest prompt {problems.longest_prompt} tokens."
@@ -164,8 +173,13 @@ class _Loader:
         for line in dropped:
             log.warning(f"{name}: dropped {line}.")
         unlabelled = self._unlabelled
-        if unlabelled.count:
+        if unlabelled.count and self._label_columns:
             log.warning(f"{name}: {unlabelled.count:,} row(s) have an empty label, such as {unlabelled.places[0]}.")
+        if (spelling := self._spelling_tokens).count:
+            log.warning(
+                f"{name}: {spelling.count:,} row(s) spell a special token, which the model gets as that token and not "
+                f"as text ({list_examples(spelling.places, spelling.count)})."
+            )
         if self._shows_tools is False:
             log.warning(f"{name}: the rows have `tools`, but the prompts do not show them. Set data.chat_template.")
         if (odd := self._without_schemas).count:
@@ -192,17 +206,32 @@ class _Loader:
                 self._drop(place, self._too_long)
                 continue
             _refuse_lone_surrogates(prompt + answer, place)
-            if columns.answer and not answer:
+            shown = self._renderer.with_settings(messages)
+            if self._applies_template and self._tools is not None:
+                self._refuse_rendered(shown, place)
+            if answer_column:
+                self._label_columns[answer_column] = None
+            if not answer:
                 self._unlabelled.add(place)
-            yield _RenderedRow(number, place, prompt, answer, row, self._renderer.with_settings(messages), tools)
+            if token := self._checks.spelled_special(messages):
+                self._spelling_tokens.add(f"{self._short(place)} has {token}")
+            yield _RenderedRow(number, place, prompt, answer, row, shown, tools)
+
+    def _refuse_rendered(self, messages: list[Message], place: str) -> None:
+        for message in messages:
+            if message["role"] == "user" and is_rendered(message["content"], self._renderer.end_of_prompt):
+                raise UserError(
+                    f"{place}: the prompt already holds a chat template's turns, and would get the template again: "
+                    f"{message['content']!r:.60}. Set data.chat=False to send prompts as they are, or take the "
+                    "markers out of the row and data.prompt_template."
+                )
 
     def _prompt_and_tools(self, messages: list[Message], row: Row, place: str) -> tuple[str, list[ToolSchema]]:
         if self._tools is None:
-            return self._renderer.render(messages, place), []
+            return self._renderer.render(messages, place, as_written=True), []
         tools = read_row_tools(row, self._tools, place)
         if tools is None:
             self._without_schemas.add(place)
-        self.has_tools = self.has_tools or bool(tools) or any("tool_calls" in message for message in messages)
         prompt = self._renderer.render(for_template(messages), place, tools)
         if tools and self._shows_tools is None:
             self._shows_tools = prompt != self._renderer.render(for_template(messages), place)
@@ -216,6 +245,7 @@ class _Loader:
             elif len(tokens) > self._max_prompt_tokens:
                 self._drop(rendered.place, self._too_long)
             else:
+                self._checks.refuse_unknown(tokens, rendered.place)
                 self.prompts.add(rendered.number, rendered.prompt, rendered.answer)
                 yield Problem(
                     rendered.number,
@@ -227,8 +257,11 @@ class _Loader:
                 )
 
     def _drop(self, place: str, reason: str) -> None:
-        # The warning names the source once, and separates its examples with commas.
-        self._dropped[reason].add(place.removeprefix(f"{self._name}, ").replace(", ", " "))
+        self._dropped[reason].add(self._short(place))
+
+    def _short(self, place: str) -> str:
+        """A warning names the source once, and separates its examples with commas."""
+        return place.removeprefix(f"{self._name}, ").replace(", ", " ")
 
 
 def _batches(rows: Iterable[_RenderedRow]) -> Iterator[list[_RenderedRow]]:

@@ -1,21 +1,30 @@
 """Turns a list of messages into the prompt's text and tokens."""
 
 from collections.abc import Sequence
+from datetime import datetime
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jaxrl.config import DataConfig
+from jaxrl.data.dates import at_time, prints_date
+from jaxrl.data.dialects import Dialect
 from jaxrl.data.types import Message, ToolSchema
 from jaxrl.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_QUESTION = "jaxrl-question"
+
 
 class PromptRenderer:
-    """Applies the prompt settings of `data` and the chat template to messages, and tokenises the result."""
+    """Applies the prompt settings of `data` and the chat template to messages, and tokenises the result.
 
-    def __init__(self, config: DataConfig, tokenizer: "PreTrainedTokenizerBase") -> None:
+    `now` is the time for a template that prints the date. None gives it the real one.
+    """
+
+    def __init__(self, config: DataConfig, tokenizer: "PreTrainedTokenizerBase", now: datetime | None = None) -> None:
         if "{prompt}" not in config.prompt_template:
             raise UserError("data.prompt_template must contain {prompt}, which stands for the question.")
         if not config.chat and (config.chat_template or config.template_args):
@@ -28,6 +37,7 @@ class PromptRenderer:
             raise UserError(f"Cannot read data.chat_template: {error}") from None
         self._config = config
         self._tokenizer = tokenizer
+        self._now = now if now and config.chat and prints_date(self.template_source) else None
         self._bos = tokenizer.bos_token_id
         # Some tokenizers name a BOS token that their model never saw at the start of plain text.
         self._adds_bos = tokenizer("a")["input_ids"][0] == self._bos
@@ -35,6 +45,18 @@ class PromptRenderer:
     @property
     def max_prompt_tokens(self) -> int:
         return self._config.max_prompt_tokens
+
+    @property
+    def prefill(self) -> str:
+        return self._config.prefill
+
+    @cached_property
+    def end_of_prompt(self) -> str:
+        """What the chat template puts after a question."""
+        try:
+            return self.apply_template([{"role": "user", "content": _QUESTION}], "").partition(_QUESTION)[2]
+        except UserError:  # A row will meet the same error, and be named.
+            return ""
 
     @property
     def template_source(self) -> str:
@@ -50,34 +72,70 @@ class PromptRenderer:
             chat.insert(0, {"role": "system", "content": config.system_prompt})
         return chat
 
-    def render(self, messages: Sequence[Message], place: str, tools: list[ToolSchema] | None = None) -> str:
-        """The text that the model continues. `place` names the row in an error."""
-        config = self._config
+    def render(
+        self,
+        messages: Sequence[Message],
+        place: str,
+        tools: list[ToolSchema] | None = None,
+        *,
+        as_written: bool = False,
+    ) -> str:
+        """The text that the model continues. `place` names the row in an error.
+
+        `as_written` gives the template the calls as they are, and not in its own dialect.
+        """
         chat = self.with_settings(messages)
-        if not config.chat:
-            return "\n\n".join(str(message["content"]) for message in chat) + config.prefill
-        try:
-            text = self._tokenizer.apply_chat_template(
-                chat,
-                chat_template=self._template,
-                add_generation_prompt=True,
-                tokenize=False,
-                **config.template_args | ({"tools": tools} if tools else {}),
-            )
-        except Exception as error:  # A template can raise anything.
-            raise UserError(f"{place}: the chat template failed: {error}") from None
-        if not text:
-            raise UserError(f"{place}: the chat template gave no text.")
-        return text + config.prefill
+        if not self._config.chat:
+            return "\n\n".join(str(message["content"]) for message in chat) + self.prefill
+        if as_written:
+            return self._apply(chat, {"tools": tools} if tools else {}, place) + self.prefill
+        return self.apply_template(chat, place, tools) + self.prefill
+
+    def apply_template(
+        self,
+        messages: Sequence[Message],
+        place: str,
+        tools: list[ToolSchema] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """The chat template's text, without the prompt settings. Each call's `arguments` must be a dict."""
+        adapted, arguments = self._dialect.adapt(list(messages), tools)
+        return self._apply(adapted, arguments, place, add_generation_prompt=add_generation_prompt)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """The tokens of each text, with one BOS token if the tokenizer or the template adds any, and no EOS token."""
         encoded = self._tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        return [self._with_one_bos(tokens) for tokens in encoded["input_ids"]]
+        return [self.with_one_bos(tokens) for tokens in encoded["input_ids"]]
 
-    def _with_one_bos(self, tokens: list[int]) -> list[int]:
+    def with_one_bos(self, tokens: list[int]) -> list[int]:
         if self._adds_bos:
             tokens = [self._bos, *tokens]
         while tokens[:2] == [self._bos, self._bos]:
             tokens = tokens[1:]
         return tokens
+
+    def _apply(
+        self, messages: list[Message], arguments: dict[str, Any], place: str, *, add_generation_prompt: bool = True
+    ) -> str:
+        template = self._template
+        try:
+            if self._now:
+                template = at_time(self._tokenizer.get_chat_template(template, arguments.get("tools")), self._now)
+            text = self._tokenizer.apply_chat_template(
+                messages,
+                chat_template=template,
+                add_generation_prompt=add_generation_prompt,
+                tokenize=False,
+                **self._config.template_args | arguments,
+            )
+        except Exception as error:  # A template can raise anything.
+            raise UserError(f"{place}: the chat template failed: {error}") from None
+        if not text:
+            raise UserError(f"{place}: the chat template gave no text.")
+        return text
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        render = partial(self._apply, place="a probe", add_generation_prompt=False)
+        return Dialect(render, self.template_source, lambda text: text in self._tokenizer.get_added_vocab())

@@ -34,7 +34,7 @@ def from_sharegpt(turns: Iterable[object]) -> list[Message]:
     messages: list[Message] = []
     for turn in turns:
         for message in _messages_of(turn):
-            last = messages[-1] if messages else {"role": ""}
+            last: Message = messages[-1] if messages else {"role": ""}
             if last["role"] == "assistant" and "tool_calls" in message and not message["content"]:
                 last["tool_calls"] = [*last.get("tool_calls", []), *message["tool_calls"]]
             else:

@@ -25,7 +25,6 @@ class Problems(Sequence[Problem]):
         self.prompts = prompts
         self.longest_prompt = 0
         self.dropped = 0  # The number of rows whose prompt was too long.
-        self.has_tools = False  # Whether any row offers a tool or holds a call.
         self._offsets = array("q", [0])  # where each record starts, and where the last one ends
         digest = hashlib.sha256()
         with tempfile.TemporaryFile() as file:

@@ -25,7 +25,7 @@ def text_of(tokenizer: "PreTrainedTokenizerBase", tokens: np.ndarray) -> str:
     return "".join(pieces).encode("latin-1").decode(errors="replace")
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=4)  # A run has several tokenizer objects.
 def _byte_table(tokenizer: "PreTrainedTokenizerBase") -> np.ndarray | None:
     """Each id's bytes, as Latin-1 since strings join faster. None if the tokenizer does more than join bytes."""
     backend = getattr(tokenizer, "backend_tokenizer", None)

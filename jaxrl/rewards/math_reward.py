@@ -7,6 +7,7 @@ import resource
 import sys
 
 from jaxrl.config import RewardConfig
+from jaxrl.data.thinking import after_first_thinking
 from jaxrl.rewards.types import Response, Reward, Score, Scored, Subject
 from jaxrl.rewards.workers.pool import WorkerPool, count_cores
 
@@ -29,12 +30,12 @@ class MathRunner:
 
 
 class ThinkMathRunner(MathRunner):
-    """Grades only what follows the first `</think>`."""
+    """Grades only what follows the first end of thinking, such as `</think>`."""
 
     async def call(self, response: Subject, timeout: float) -> Scored:
         assert isinstance(response, Response)
-        _, finished, answer = response.graded_text.partition("</think>")
-        if not finished:
+        answer = after_first_thinking(response.graded_text)
+        if answer is None:
             return Score(0.0, False, {})
         return await super().call(dataclasses.replace(response, text=answer, text_without_tools=None), timeout)
 

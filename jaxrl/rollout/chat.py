@@ -1,19 +1,24 @@
 """The chat template as episodes use it: the tokens of a prompt or a reply, and the calls in the model's turn."""
 
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxrl.data.control_tokens import control_tokens
+from jaxrl.data.dialects import PROBE_TOOL
 from jaxrl.data.messages import for_template, read_message
 from jaxrl.data.prompts import PromptRenderer
 from jaxrl.data.text import text_of
+from jaxrl.data.thinking import opening_of, split_thinking, split_unfinished
+from jaxrl.data.token_checks import TokenChecks
 from jaxrl.data.types import Message, ToolSchema
 from jaxrl.errors import UserError
-from jaxrl.rollout.tool_formats import FORMATS, ParsedTurn, ToolCall, ToolFormat, read_calls, split_thinking
+from jaxrl.rollout.tool_formats import FORMATS, ParsedTurn, ToolCall, ToolFormat, before_calls, read_calls
 
 if TYPE_CHECKING:  # slow to import
     from transformers import PreTrainedTokenizerBase
@@ -22,17 +27,11 @@ if TYPE_CHECKING:  # slow to import
 _SAID = "\0said\0"
 _REPLIED = "jaxrl-replied"
 _EARLIER_TURNS = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAID}]
-_PROBE_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {"name": "jaxrl_probe", "description": "A probe.", "parameters": _PROBE_PARAMETERS},
-}
 _PROBE_CALL = ToolCall("probe_0", "jaxrl_probe", {"key": "value"})
 
 # Goes inside the spelling of a token that is to stay text. The two sides are then tokenised apart.
 _BREAK = "\ufdd0"
-_ROLE_MARKER = re.compile("<[|\uff5c].*[|\uff5c]>")  # DeepSeek's are not declared as special
-_OPENING_TOKENS = 8  # at the end of a prompt, that can hold its `<think>`
+_OPENING_TOKENS = 32  # at the end of a prompt, that can hold a mark such as `<think>`
 
 
 @dataclass
@@ -41,26 +40,28 @@ class Chat:
 
     tokenizer: "PreTrainedTokenizerBase"
     renderer: PromptRenderer
+    vocab_size: int | None = None  # of the model. Text with a token beyond it is refused.
     _shown_roles: dict[str, bool] = field(default_factory=dict)
 
     def prompt_tokens(self, messages: list[Message], tools: list[ToolSchema] | None = None) -> list[int]:
         """Returns the tokens of a new prompt. Special tokens in `messages` and `tools` stay text."""
         text = self.renderer.render(self._as_text(messages), "a prompt", _broken(tools, self._special_tokens))
         first, *others = text.split(_BREAK)
-        return self.renderer.encode([first])[0] + self._encode(others)
+        return self._checked(self.renderer.encode([first])[0] + self._encode(others), "a prompt")
 
-    def reply_tokens(self, messages: list[Message], after: int | None) -> list[int]:
+    def reply_tokens(self, messages: list[Message], after: int | None, calls: Sequence[ToolCall] = ()) -> list[int]:
         """Returns the tokens that close the model's turn, give `messages`, and open the model's next.
 
-        `after` is the stop token that the model wrote, which the template is not to repeat.
+        `after` is the stop token that the model wrote, which the template is not to repeat. `calls` are those of
+        that turn, whose names and ids some templates print beside the results.
         """
         for message in messages:
             self.check_second_turn(message["role"])
-        text = self._render_reply(self._as_text(messages))
+        text = self._render_reply(self._as_text(_answering(messages, calls)))
         ended = "" if after is None else self.tokenizer.decode([after])
-        if ended and not text.startswith(ended) and self.tool_format and ended == self.tool_format.end_tokens[0]:
-            ended = self.tool_format.end_tokens[1]
-        return self._encode(text.removeprefix(ended).split(_BREAK))
+        if ended and not text.startswith(ended) and self.tool_format and ended in self.tool_format.end_tokens:
+            ended = next(filter(text.startswith, self.tool_format.end_tokens), "")
+        return self._checked(self._encode(text.removeprefix(ended).split(_BREAK)), "a reply")
 
     def shows_reply(self, role: str) -> bool:
         """Whether the template can show a message of this role after a turn of the model's."""
@@ -88,7 +89,7 @@ class Chat:
         if not self.tool_format:
             raise UserError(
                 "The chat template writes tool calls in a format that jaxrl cannot read. It reads those of Qwen, "
-                "Hermes, Llama 3 and DeepSeek-V4."
+                "Hermes, Llama 3, DeepSeek, GLM, Gemma 4, gpt-oss, Kimi K2, Mistral and Olmo 3."
             )
         return self.tool_format
 
@@ -98,13 +99,15 @@ class Chat:
         called = ParsedTurn("", "", "", [_PROBE_CALL]).message()
         messages = [{"role": "user", "content": _SAID}, *for_template([read_message(called)])]
         try:
-            text = self.renderer.render(messages, "a tool call", [_PROBE_TOOL]).partition(_SAID)[2]
+            text = self.renderer.render(messages, "a tool call", [PROBE_TOOL]).partition(_SAID)[2]
         except UserError:
             return None
         # Where the model's own text starts and ends is not known, so try each stretch between special tokens.
-        stretches = re.split(f"(?:{self._special_tokens.pattern})", text)
-        for form in FORMATS.values():
-            if any(read_calls(stretch, form, "probe")[1] == [_PROBE_CALL] for stretch in [text, *stretches]):
+        edges = {0, len(text), *(edge for token in self._special_tokens.finditer(text) for edge in token.span())}
+        stretches = [text[start:end] for start, end in itertools.combinations(sorted(edges), 2)]
+        for form, stretch in itertools.product(FORMATS.values(), stretches):
+            read = [(call.name, call.arguments) for call in read_calls(stretch, form, "probe")[1]]
+            if read == [(_PROBE_CALL.name, _PROBE_CALL.arguments)]:
                 return form
         return None
 
@@ -112,11 +115,10 @@ class Chat:
         self, text: str, given: np.ndarray, id_prefix: str, tools: list[ToolSchema] | None = None, *, calls: bool = True
     ) -> ParsedTurn:
         """Reads the model's `text`, which followed the tokens `given`. With `calls` off, it looks for none."""
-        opened = text_of(self.tokenizer, given[-_OPENING_TOKENS:]).rstrip().endswith("<think>")
-        thinking, answer = split_thinking(text, opened=opened)
+        thinking, answer, reasoning = split_thinking(text, self._opening(given))
         if not calls or not self.tool_format:
-            return ParsedTurn(thinking, answer, answer, [])
-        return ParsedTurn(thinking, answer, *read_calls(answer, self.tool_format, id_prefix, tools))
+            return ParsedTurn(thinking, answer, answer, [], reasoning)
+        return ParsedTurn(thinking, answer, *read_calls(answer, self.tool_format, id_prefix, tools), reasoning)
 
     def partial_turn(self, text: str, given: np.ndarray, *, calls: bool = True) -> tuple[str, str]:
         """The reasoning and the content of an unfinished turn that are safe to send already.
@@ -124,20 +126,48 @@ class Chat:
         Both only grow with `text`, and are prefixes of the `reasoning` and the message's `content` that `parse_turn`
         gives for the whole turn.
         """
-        marks = ["<think>", "</think>"]
-        turn = self.parse_turn(_without_start_of(text.rstrip("\ufffd"), marks), given, "", calls=False)
-        content = turn.answer
-        if calls and self.tool_format:
-            openings = ["<tool_call>", "<|python_tag|>", "<\uff5cDSML\uff5c"]
-            content = re.split("|".join(map(re.escape, openings)), content)[0]
-            content = "" if content.lstrip().startswith("{") else _without_start_of(content, openings)
-        return turn.reasoning, content.rstrip()
+        opening = self._opening(given)
+        _, content, reasoning = split_unfinished(text.rstrip("\N{REPLACEMENT CHARACTER}"), opening)
+        # The end of a call in harmony is not the model's own text, and moves as the call grows.
+        if self.tool_format and (calls or self.tool_format is FORMATS["harmony"]):
+            content = before_calls(content, self.tool_format)
+        return reasoning, content.rstrip()
+
+    def _opening(self, given: np.ndarray) -> str:
+        prefill = self.renderer.prefill
+        return opening_of(text_of(self.tokenizer, given[-_OPENING_TOKENS - len(prefill.encode()) :]), prefill)
 
     def _render_reply(self, messages: list[Message]) -> str:
         """The template's text from the end of the model's turn to the start of its next."""
-        # Some tokenizers have a template of its own for conversations with tools.
-        tools = [_PROBE_TOOL] if any(message["role"] == "tool" for message in messages) else None
-        return self.renderer.render([*_EARLIER_TURNS, *messages], "a second turn", tools).partition(_SAID)[2]
+        results = list(itertools.takewhile(lambda message: message["role"] == "tool", messages))
+        if results and self.tool_format and self.tool_format.before_results:
+            return self._render_results(results, messages[len(results) :], self.tool_format.before_results)
+        conversation = [*_EARLIER_TURNS, *messages]
+        if any(message["role"] == "tool" for message in messages):
+            # Some tokenizers have a template of its own for conversations with tools.
+            text = self.renderer.render(conversation, "a second turn", [PROBE_TOOL]).partition(_SAID)[2]
+            if _PROBE_CALL.name not in text:  # Mistral's lists the tools before the last question.
+                return text
+        return self.renderer.render(conversation, "a second turn").partition(_SAID)[2]
+
+    def _render_results(self, results: list[Message], later: list[Message], end_of_calls: str) -> str:
+        """For a template that shows a result only after its call."""
+        calls = [
+            {"id": str(i), "type": "function", "function": {"name": result.get("name") or "unknown", "arguments": {}}}
+            for i, result in enumerate(results)
+        ]
+        conversation: list[Message] = [
+            {"role": "user", "content": _SAID},
+            {"role": "assistant", "content": "", "tool_calls": calls},
+            *(result | {"tool_call_id": str(i)} for i, result in enumerate(results)),
+            *later,
+        ]
+        text = self.renderer.render(conversation, "a second turn", [PROBE_TOOL], as_written=True).partition(_SAID)[2]
+        return "".join(text.partition(end_of_calls)[1:])
+
+    def _checked(self, tokens: list[int], place: str) -> list[int]:
+        TokenChecks(self.tokenizer, self.vocab_size).refuse_unknown(tokens, place)
+        return tokens
 
     def _encode(self, texts: list[str]) -> list[int]:
         return [token for text in texts for token in self.tokenizer.encode(text, add_special_tokens=False)]
@@ -150,32 +180,30 @@ class Chat:
 
     @cached_property
     def _shows_tools(self) -> bool:
-        return _PROBE_CALL.name in self.renderer.render(_EARLIER_TURNS[:1], "a prompt with tools", [_PROBE_TOOL])
+        return _PROBE_CALL.name in self.renderer.render(_EARLIER_TURNS[:1], "a prompt with tools", [PROBE_TOOL])
 
     @cached_property
     def _special_tokens(self) -> re.Pattern[str]:
         """Those that no message may spell. A prompt may still name tags such as `<think>`."""
-        return _any_of(self._added_tokens(""))
+        return control_tokens(self.tokenizer)
 
     @cached_property
     def _template_tokens(self) -> re.Pattern[str]:
         """Those that a tool may not spell: also every token that the template has, such as `</tool_response>`."""
-        return _any_of(self._added_tokens(self.renderer.template_source))
-
-    def _added_tokens(self, also_in: str) -> Iterable[str]:
-        for token in self.tokenizer.added_tokens_decoder.values():
-            text = token.content
-            if len(text.strip()) > 1 and (token.special or _ROLE_MARKER.fullmatch(text) or text in also_in):
-                yield text
+        return control_tokens(self.tokenizer, also_in=self.renderer.template_source)
 
 
-def _without_start_of(text: str, marks: list[str]) -> str:
-    cut = max((size for mark in marks for size in range(1, len(mark)) if text.endswith(mark[:size])), default=0)
-    return text[: len(text) - cut]
+def _answering(messages: list[Message], calls: Sequence[ToolCall]) -> list[Message]:
+    """Gives each result its call's name and id. Those whose id is no call's answer the others in order."""
+    by_id = {call.id: call for call in calls}
+    claimed = {str(message.get("tool_call_id")) for message in messages}
+    others = (call for call in calls if call.id not in claimed)
 
+    def answering(result: Message) -> Message:
+        call = by_id.get(str(result.get("tool_call_id"))) or next(others, None)
+        return result | {"tool_call_id": call.id, "name": call.name or result.get("name", "")} if call else result
 
-def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+    return [answering(message) if message["role"] == "tool" else message for message in messages]
 
 
 def _broken(value: Any, tokens: re.Pattern[str]) -> Any:

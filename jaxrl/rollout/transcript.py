@@ -76,6 +76,13 @@ def read_turn(
     return chat.parse_turn(text, given, id_prefix, tools, calls=calls and is_whole)
 
 
+def tokens_of_reply(sequence: Sequence, messages: list[Message], chat: Chat) -> list[int]:
+    """The tokens that give `messages` after the sequence's last turn."""
+    stop_token = int(sequence.response[-1]) if sequence.ends_with_stop_token else None
+    has_results = any(message["role"] == "tool" for message in messages)
+    return chat.reply_tokens(messages, stop_token, read_turn(sequence, chat).calls if has_results else ())
+
+
 def _messages_of(sequence: Sequence, chat: Chat, tools: list[ToolSchema] | None) -> Iterator[Message]:
     for turn, reply in enumerate([*sequence.replies, None]):
         parsed = read_turn(sequence, chat, turn, tools)

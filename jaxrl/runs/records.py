@@ -19,6 +19,7 @@ class StoredDescription(Description):
 
     jaxrl_format: int
     wandb_id: str | None
+    started: NotRequired[str]  # in ISO 8601, without a time zone
 
 
 class Record(Description):

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,7 +33,10 @@ _OWN_NAMES = {"config.json", "metrics.jsonl", "checkpoints", "model", *_BY_STEP}
 
 
 class RunFolder:
-    """A `run_dir`, on a disk or in a bucket. `description` is its `config.json`, or None if the run is new."""
+    """A `run_dir`, on a disk or in a bucket. `description` is its `config.json`, or None if the run is new.
+
+    `started` is the local time of the run's first start, which chat templates see as the present.
+    """
 
     def __init__(self, path: str, kind: str = "language") -> None:
         """Checks that `path` is new or a run of this kind, and changes nothing."""
@@ -48,6 +52,7 @@ class RunFolder:
             raise UserError(f"run_dir {self.path} holds files that are not a jaxrl run's. Choose another folder.")
         if self.description and (found := self.description.get("kind", "language")) != kind:
             raise UserError(f"run_dir {self.path} holds {_KINDS[found]} run, which this config or command is not for.")
+        self.started = self._read_start()
 
     def lock(self) -> None:
         """Takes the folder for this job. A dead job loses it: the system frees its lock, or its lease lapses."""
@@ -71,6 +76,7 @@ class RunFolder:
     def describe(self, description: Description, wandb_id: str | None, model_folder: Path | None = None) -> None:
         """Writes `config.json`, and copies the model's config and tokenizer so that an export needs nothing else."""
         self.description = {"jaxrl_format": FORMAT, **description, "wandb_id": wandb_id}
+        self.description["started"] = self.started.isoformat(timespec="seconds")
         self._replace(self.path / "config.json", json.dumps(self.description, indent=2).encode() + b"\n")
         if model_folder is None:
             return
@@ -109,6 +115,22 @@ class RunFolder:
     def write_responses(self, kind: str, step: int, records: Iterable[Mapping[str, object]]) -> None:
         """Writes a step's file in the folder `kind`, which is `trajectories` or `evaluations`."""
         self._replace(self.path / kind / f"step_{step:06d}.jsonl", json_lines(records))
+
+    def first_prompt(self) -> str:
+        """The prompt of the earliest response that the folder still has. Empty if it has none."""
+        for name in _BY_STEP:
+            for file in sorted((self.path / name).glob("step_*.jsonl"))[:1] if (self.path / name).exists() else ():
+                with file.open("rb") as lines, suppress(ValueError, KeyError):
+                    return str(json.loads(lines.readline())["prompt"])
+        return ""
+
+    def _read_start(self) -> datetime:
+        if not self.description or "started" not in self.description:
+            return datetime.now().replace(microsecond=0)
+        try:
+            return datetime.fromisoformat(self.description["started"])
+        except (TypeError, ValueError):
+            raise UserError(f"`started` in {self.path / 'config.json'} is no time like 2025-01-31T09:00:00.") from None
 
     def _keep_until(self, step: int, name: str) -> int | None:
         """Drops a log's lines after `step`, and any that is damaged. Returns the step of the last line kept."""

@@ -19,7 +19,7 @@ from jaxrl.trainer.engines import EngineNeeds, StartEngine, prepare_engine
 from jaxrl.trainer.event_loop import make_event_loop
 from jaxrl.trainer.harnesses import start_harnesses
 from jaxrl.trainer.startup import join_cluster, start_sampler
-from jaxrl.trainer.tasks import load_held_out_sets, make_evaluator
+from jaxrl.trainer.tasks import load_held_out_sets, make_evaluator, prompting_of
 from jaxrl.trainer.worker import Worker
 
 log = logging.getLogger("jaxrl")
@@ -50,7 +50,7 @@ def _evaluate_on_host_0(
     loop = cleanup.enter_context(make_event_loop(config.rollout.tool_threads))
     _, harnesses = start_harnesses(config, cleanup, training=False)
     base.check()
-    held_out = load_held_out_sets(harnesses, base.tokenizer)
+    held_out = load_held_out_sets(harnesses, prompting_of(base, folder))
     limits = shapes.sampling_limits(config, base.model.arch, max(each.longest_prompt for each in held_out.values()))
     if checkpoint:
         description = resume.describe_run(config, base.pretrained.fingerprint(), "")

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from jaxrl.config import Config, EvalConfig, RewardConfig, RolloutConfig
 from jaxrl.config.tasks import entry_of, held_out_configs, task_configs
@@ -18,9 +17,7 @@ from jaxrl.rollout.episodes import episode_kind
 from jaxrl.rollout.groups import GroupRunner
 from jaxrl.rollout.types import Episode
 from jaxrl.samplers.types import Sampler, Sampling
-
-if TYPE_CHECKING:  # slow to import
-    from transformers import PreTrainedTokenizerBase
+from jaxrl.trainer.prompting import Prompting
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,6 @@ class Harness:
     scorer: Scorer
     sampling: Sampling
     samples: int  # for each problem
-    ignores_tools: bool = False  # of the rows, as runs did before there was function calling
 
     @property
     def needs_answer(self) -> bool | None:
@@ -42,11 +38,12 @@ class Harness:
             return False
         return None if is_user_function(self.config.rollout.episode) else True
 
-    def make_chat(self, tokenizer: "PreTrainedTokenizerBase") -> Chat:
+    def make_chat(self, prompting: Prompting) -> Chat:
         """Returns what renders an episode's later turns. Refuses a chat template that the episode cannot use."""
         replies = dataclasses.replace(self.config.data, prompt_template="{prompt}")  # A reply is no question to wrap.
         with naming(self.entry):
-            chat = Chat(tokenizer, PromptRenderer(replies, tokenizer))
+            renderer = PromptRenderer(replies, prompting.tokenizer, prompting.now)
+            chat = Chat(prompting.tokenizer, renderer, prompting.vocab_size)
             episode_kind(self.config).check_chat(chat)
         return chat
 

@@ -98,8 +98,7 @@ def _build_trainer(
     check_auxiliary(model, config, tokenizer.get_vocab())
     check_reference(config, base)
 
-    began_with = folder.description.get("data_fingerprint") if folder.description else None
-    tasks, held_out = load_data(harnesses, eval_harnesses, tokenizer, began_with)
+    tasks, held_out = load_data(harnesses, eval_harnesses, base, folder)
     longest_prompt = max(each.longest_prompt for each in (*tasks.values(), *held_out.values()))
     limits = shapes.sampling_limits(config, model.arch, longest_prompt)
     packing = shapes.packing_spec(config, model, max(task.longest_prompt for task in tasks.values()))

@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from jaxrl.config import Config
 from jaxrl.config.tasks import task_weights
@@ -15,17 +15,17 @@ from jaxrl.data.problems import load_problems
 from jaxrl.data.sources import source_name
 from jaxrl.data.store import Problems
 from jaxrl.data.types import Problem
-from jaxrl.errors import naming
+from jaxrl.errors import UserError, naming
 from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.episodes import episode_kind
 from jaxrl.rollout.groups import GroupRunner
 from jaxrl.rollout.mixture import Source
+from jaxrl.runs.run_folder import RunFolder
 from jaxrl.samplers.types import Sampler
+from jaxrl.trainer.base_model import BaseModel
 from jaxrl.trainer.evaluation import Evaluation, Evaluator
 from jaxrl.trainer.harnesses import Harness, Harnesses
-
-if TYPE_CHECKING:  # slow to import
-    from transformers import PreTrainedTokenizerBase
+from jaxrl.trainer.prompting import Prompting, earlier_promptings
 
 log = logging.getLogger("jaxrl")
 
@@ -53,29 +53,32 @@ class Task:
 
 
 def load_data(
-    training: Harnesses, evaluation: Harnesses, tokenizer: "PreTrainedTokenizerBase", began_with: str | None
+    training: Harnesses, evaluation: Harnesses, base: BaseModel, folder: RunFolder
 ) -> tuple[dict[str, Task], dict[str, Task]]:
-    """Returns the tasks and the held-out sets. `began_with` is the data's fingerprint in the run's folder, if any.
-
-    A run that began before jaxrl showed a row's tools to the model keeps the prompts that it began with.
-    """
-    tasks = load_tasks(training, tokenizer)
-    task = tasks.get("")
-    has_changed = began_with and began_with != data_fingerprint(tasks)
-    if has_changed and task and task.problems.has_tools and not episode_kind(task.harness.config).tool_schemas():
-        as_before = load_tasks(_ignoring_tools(training), tokenizer)
-        if data_fingerprint(as_before) == began_with:
-            log.warning("This run began without the rows' tools in its prompts, and stays so. A new run_dir has them.")
-            return as_before, load_held_out_sets(_ignoring_tools(evaluation), tokenizer)
-    return tasks, load_held_out_sets(evaluation, tokenizer)
-
-
-def load_tasks(harnesses: Harnesses, tokenizer: "PreTrainedTokenizerBase") -> dict[str, Task]:
-    return {name: _load_task(harness, tokenizer) for name, harness in harnesses.items()}
+    """Returns the tasks and the held-out sets. A run that has begun keeps the prompts that it began with."""
+    prompting = prompting_of(base, folder)
+    began_with = folder.description.get("data_fingerprint") if folder.description else None
+    try:
+        tasks = load_tasks(training, prompting)
+    except UserError:  # perhaps of rows that an earlier version took
+        if not (began_with and (as_begun := _load_as_begun(training, prompting, folder, began_with))):
+            raise
+        tasks, prompting = as_begun
+    if began_with and began_with != data_fingerprint(tasks):
+        tasks, prompting = _load_as_begun(training, prompting, folder, began_with) or (tasks, prompting)
+    return tasks, load_held_out_sets(evaluation, prompting)
 
 
-def load_held_out_sets(harnesses: Harnesses, tokenizer: "PreTrainedTokenizerBase") -> dict[str, Task]:
-    return {name: _load_held_out_set(harness, tokenizer) for name, harness in harnesses.items()}
+def prompting_of(base: BaseModel, folder: RunFolder) -> Prompting:
+    return Prompting(base.tokenizer, base.model.arch.vocab, folder.started)
+
+
+def load_tasks(harnesses: Harnesses, prompting: Prompting) -> dict[str, Task]:
+    return {name: _load_task(harness, prompting) for name, harness in harnesses.items()}
+
+
+def load_held_out_sets(harnesses: Harnesses, prompting: Prompting) -> dict[str, Task]:
+    return {name: _load_held_out_set(harness, prompting) for name, harness in harnesses.items()}
 
 
 def data_fingerprint(tasks: Mapping[str, Task]) -> str:
@@ -92,8 +95,28 @@ def make_evaluator(sets: Mapping[str, Task], sampler: Sampler, config: Config) -
     return Evaluator(evaluations, config.seed, task_weights(config) if config.tasks else {})
 
 
-def _ignoring_tools(harnesses: Harnesses) -> Harnesses:
-    return {name: replace(harness, ignores_tools=True) for name, harness in harnesses.items()}
+def _load_as_begun(
+    harnesses: Harnesses, prompting: Prompting, folder: RunFolder, fingerprint: str
+) -> tuple[dict[str, Task], Prompting] | None:
+    """The tasks as an earlier version rendered them, if that gives `fingerprint`. The folder takes their date."""
+    harness = harnesses.get("")  # That version had no `tasks`, and no episode with tools.
+    if not harness or episode_kind(harness.config).tool_schemas():
+        return None
+    for earlier in earlier_promptings(prompting, folder, harness.config.data):
+        try:
+            tasks = {"": _load_task(harness, earlier, report=False)}
+        except UserError:
+            continue
+        if data_fingerprint(tasks) != fingerprint:
+            continue
+        folder.started = earlier.now or folder.started
+        if earlier.as_released:
+            log.warning(
+                "This run began without the rows' tools in its prompts, or with ShareGPT or templated rows taken for "
+                "plain questions, and stays so. A new run_dir reads them as this version does."
+            )
+        return tasks, earlier
+    return None
 
 
 def _held_out_problems(held_out: Task, task: str) -> list[Problem]:
@@ -101,33 +124,33 @@ def _held_out_problems(held_out: Task, task: str) -> list[Problem]:
     return [replace(problem, task=task) for problem in problems]
 
 
-def _load_task(harness: Harness, tokenizer: "PreTrainedTokenizerBase") -> Task:
+def _load_task(harness: Harness, prompting: Prompting, *, report: bool = True) -> Task:
     source = harness.config.data.train
     setting = f"{harness.entry or 'data'}.train"
-    chat = harness.make_chat(tokenizer)
+    chat = harness.make_chat(prompting)
     if not is_generator(source):
-        return Task(harness, chat, setting, _load(harness, tokenizer, source, "train", setting))
+        return Task(harness, chat, setting, _load(harness, prompting, source, "train", setting, report))
     with naming(harness.entry):
         generated = GeneratedProblems(
             source,
             harness.config.seed,
-            lambda rows, name, report: _load(harness, tokenizer, rows, "train", name, report),
+            lambda rows, name, report: _load(harness, prompting, rows, "train", name, report),
         )
     return Task(harness, chat, setting, generated.first, generated)
 
 
-def _load_held_out_set(harness: Harness, tokenizer: "PreTrainedTokenizerBase") -> Task:
+def _load_held_out_set(harness: Harness, prompting: Prompting) -> Task:
     source = harness.config.data.eval
     setting = harness.entry if harness.entry.startswith("eval.") else f"{harness.entry or 'data'}.eval"
     if is_generator(source):
         with naming(harness.entry):
             source = held_out_rows(source, harness.config.eval.max_problems or HELD_OUT_ROWS)
-    return Task(harness, harness.make_chat(tokenizer), setting, _load(harness, tokenizer, source, "test", setting))
+    return Task(harness, harness.make_chat(prompting), setting, _load(harness, prompting, source, "test", setting))
 
 
 def _load(
     harness: Harness,
-    tokenizer: "PreTrainedTokenizerBase",
+    prompting: Prompting,
     source: DataSource,
     split: Literal["train", "test"],
     setting: str,
@@ -138,11 +161,13 @@ def _load(
             source,
             split,
             harness.config.data,
-            tokenizer,
+            prompting.tokenizer,
             needs_answer=harness.needs_answer,
             setting=setting,
             report=report,
-            tools=None if harness.ignores_tools else episode_kind(harness.config).tool_schemas(),
+            tools=None if prompting.as_released else episode_kind(harness.config).tool_schemas(),
+            now=prompting.now,
+            vocab_size=prompting.vocab_size,
         )
     if check_row := harness.scorer.check_row:
         for problem in problems:

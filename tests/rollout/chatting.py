@@ -29,24 +29,27 @@ def deepseek(text):
 
 STOP_TOKENS = ["<|im_end|>", "<|eot_id|>", "<|eom_id|>", deepseek("<|end~of~sentence|>")]
 SPECIAL = [*STOP_TOKENS, "<|im_start|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>", "<|bos|>"]
+STOP_TOKENS += ["<|return|>", "<|call|>", "<turn|>", "<|tool_response>", "<|user|>", "<|observation|>", "</s>"]
+STOP_TOKENS += ["<|endoftext|>"]
 # As in the published tokenizers, these are single tokens but not special ones.
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 ADDED += map(deepseek, ["<|User|>", "<|Assistant|>", "|DSML|"])
 
 
-def make_tokenizer(template=TEMPLATE):
-    """One token for each byte, and the control tokens of all the families."""
+def make_tokenizer(template=TEMPLATE, special=()):
+    """One token for each byte, the control tokens of Qwen, Llama and DeepSeek, and any more that are `special`."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(alphabet)}, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(SPECIAL)
     core.add_tokens(ADDED)
+    core.add_special_tokens(list(special))
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, bos_token="<|bos|>")
 
 
-def make_chat(template=TEMPLATE, **data):
-    tokenizer = make_tokenizer(template)
+def make_chat(template=TEMPLATE, special=(), **data):
+    tokenizer = make_tokenizer(template, special)
     return Chat(tokenizer, PromptRenderer(DataConfig(**data), tokenizer))
 
 

@@ -26,7 +26,7 @@ TOOLS = [
 ARGUMENTS = {"text": ' é "a" {b};\n  c <d>', "id": "007", "n": 7, "more": {"list": [1.5, None, True]}}
 QUESTION = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Note it."}]
 FAMILIES = {"qwen2_5": "hermes", "qwen3": "hermes", "qwen3_6": "qwen_xml", "deepseek_v4": "dsml"}
-FAMILIES |= {"llama3_1": "bare_json", "llama3_2": "bare_json"}
+FAMILIES |= {"qwen3_5_think": "qwen_xml", "llama3_1": "bare_json", "llama3_2": "bare_json"}
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_calls_round_trip_and_the_sequence_is_the_templates_text(template_of, fa
     chat = chatting.make_chat(template_of(family))
     assert chat.tool_format is FORMATS[FAMILIES[family]]
     is_llama = "llama" in family  # whose template takes one call, and nothing beside it
-    thinks = family in ("qwen3", "qwen3_6", "deepseek_v4")
+    thinks = family in ("qwen3", "qwen3_5_think", "qwen3_6", "deepseek_v4")
     calls = [{"name": "note", "arguments": ARGUMENTS}, {"name": "now", "arguments": {}}][: 1 if is_llama else 2]
     called = {
         "role": "assistant",
@@ -142,6 +142,13 @@ def test_llama_may_tag_its_calls_and_end_them_with_its_other_stop_token(template
             deepseek('<|DSML|invoke name="a"><|DSML|parameter name="b" string="false">x</|DSML|parameter>'),
             ["not valid JSON"],
         ),
+        ("gemma", '<|tool_call>call:a{b:<|"|>x}<tool_call|><|tool_call>call:c{}', ["must be a JSON object", "c"]),
+        ("harmony", "<|start|>assistant<|channel|>analysis to=python code<|message|>1 + 1", ["must be a JSON object"]),
+        ("kimi", "<|tool_call_begin|>functions.a:0<|tool_call_argument_begin|>{", ["must be a JSON object"]),
+        ("mistral", '[TOOL_CALLS]a[ARGS]{"b"[TOOL_CALLS]c[ARGS]{}', ["must be a JSON object", "c"]),
+        ("mistral_list", "[TOOL_CALLS][]", ["with a `name`"]),
+        ("olmo", "<function_calls>a(1)</function_calls>", ["name(key=value)"]),
+        ("olmo", "<function_calls>a(\n  b='x)',\n  c=True\n)\nd()</function_calls>", ["a", "d"]),
     ],
     ids=lambda value: str(value)[:30],
 )

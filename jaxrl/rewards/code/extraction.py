@@ -3,6 +3,8 @@
 import re
 import textwrap
 
+from jaxrl.data.thinking import after_last_thinking, starts_thinking
+
 # It matches an unclosed block too, or a response that repeats an opening fence would take quadratic time.
 _BLOCK = re.compile(r"```[ \t]*+([\w+#-]*+)[^\n`]*+\n(.*?)(^[ \t]*+```|```[ \t]*+$|\Z)", re.DOTALL | re.MULTILINE)
 _PYTHON = ("python", "python3", "py")
@@ -15,8 +17,8 @@ def extract_code(text: str, preamble: str, *, is_program: bool) -> list[str]:
     The solution is the last block of Python after any thinking, or else the whole text. Unless it is a program, a
     block that defines nothing but tests is taken for an example of use.
     """
-    text = text.rpartition("</think>")[2]
-    if text.lstrip().startswith("<think>"):  # It never finished, so its code is a draft.
+    text = after_last_thinking(text)
+    if starts_thinking(text):  # It never finished, so its code is a draft.
         return []
     found = [(language, code) for language, code, closing in _BLOCK.findall(text) if closing]
     blocks = [code for language, code in found if language.lower() in _PYTHON]
