@@ -1,15 +1,4 @@
 // Draws each chart from the JSON in its figure. A point is [x, y] or [x, y, low, high].
-"use strict";
-
-// Every node is made by these two, and strings become text nodes: nothing on the page is parsed as markup.
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.filter(Boolean));
-  return node;
-}
-const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
-const svg = (tag, attributes, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 const WIDTH = 410, HEIGHT = 220, LEFT = 50, RIGHT = WIDTH - 14, TOP = 8, BOTTOM = HEIGHT - 34;
 const DASHES = ["none", "5 3", "1.5 3"];
@@ -20,12 +9,6 @@ const SHAPES = [
   "m0 -5l4.6 8h-9.2z",
   "m0 5l4.6 -8h-9.2z",
 ];
-
-function number(value, unit, digits = 4) {
-  if (unit === "%") return number(value * 100, "", digits) + "%";
-  if (value !== 0 && Math.abs(value) < 1e-3) return Number(value.toPrecision(digits)).toExponential();
-  return value.toLocaleString("en", Math.abs(value) >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits });
-}
 
 function tickLabel(value, unit, largest) {
   if (largest < 1e4) return number(value, unit, 6);
@@ -51,29 +34,42 @@ const ink = (line) => `colour${line.colour % 10}${line.faint ? " faint" : ""}`;
 const key = (line) =>
   svg("svg", { class: `key ${ink(line)}` }, line.shape ? mark(line, 10, 6) : stroke(line, "M0 6h20"));
 
+const cross = (x, y) => `M${x - 3} ${y - 3}l6 6m0 -6l-6 6`;
+const skip = (x, top, bottom) => svg("path", { class: "skipped", d: `M${x} ${bottom}V${top + 5}l-3 -5h6l-3 5` });
+
+// The runs whose skipped updates this plot marks.
+const skippingRuns = (chart, lines) =>
+  chart.runs.filter((index) => chart.by_step && RUNS[index].skipped.length && lines.some((line) => line.run === index));
+
 function drawLine(line, toX, toY) {
   const { points } = line, at = (point, i) => `${toX(point[0]).toFixed(1)} ${toY(point[i]).toFixed(1)}`;
+  const pieces = [0, ...(line.breaks ?? [])].map((start, i, starts) => points.slice(start, starts[i + 1]));
   const group = svg("g", { class: ink(line) });
   if (line.intervals) {
     const d = points.map((point) => `M${at(point, 2)}m-3 0h6m-3 0L${at(point, 3)}m-3 0h6`).join("");
     group.append(svg("path", { class: "interval", d }));
   } else if (points[0].length > 2) {
-    const outline = [...points.map((point) => at(point, 2)), ...points.map((point) => at(point, 3)).reverse()];
-    group.append(svg("path", { class: "band", d: `M${outline.join("L")}z` }));
+    const outline = (piece) => [...piece.map((point) => at(point, 2)), ...piece.map((point) => at(point, 3)).reverse()];
+    group.append(svg("path", { class: "band", d: pieces.map((piece) => `M${outline(piece).join("L")}z`).join("") }));
   }
-  group.append(stroke(line, "M" + points.map((point) => at(point, 1)).join("L")));
-  if (points.length <= 12) group.append(...points.map((point) => mark(line, toX(point[0]), toY(point[1]))));
+  group.append(stroke(line, pieces.map((piece) => "M" + piece.map((point) => at(point, 1)).join("L")).join("")));
+  const marked = points.length <= 12 ? points : pieces.filter((piece) => piece.length === 1).flat();
+  group.append(...marked.map((point) => mark(line, toX(point[0]), toY(point[1]))));
+  if (line.missing) group.append(svg("path", { class: "missing", d: line.missing.map(([x]) => cross(toX(x), BOTTOM)).join("") }));
   return group;
 }
 
 function drawPlot(chart, lines, tip) {
   const points = lines.flatMap((line) => line.points);
   const xs = points.map((point) => point[0]), ys = points.flatMap((point) => point.slice(1));
-  const xMost = Math.max(1, chart.end, ...xs), xTicks = ticks(0, xMost, 1).filter((x) => x <= xMost);
+  // Every axis runs to the last step, so that a metric that turned null is seen to stop.
+  const peers = RUNS.filter((run) => chart.by_step && run.kind === RUNS[lines[0].run].kind && isShown(run.name));
+  const xMost = Math.max(1, ...peers.map((run) => run.end ?? 0), ...xs), xTicks = ticks(0, xMost, 1).filter((x) => x <= xMost);
   const yTicks = ticks(Math.min(...ys), Math.max(...ys)), yLeast = yTicks[0], yMost = yTicks.at(-1);
   const toX = (x) => LEFT + 6 + ((RIGHT - LEFT - 12) * x) / xMost;
   const toY = (y) => BOTTOM - ((BOTTOM - TOP) * (y - yLeast)) / (yMost - yLeast);
-  const cursor = svg("path", { class: "cursor" });
+  const drawSkips = (index) =>
+    svg("g", { class: chart.runs.length > 1 ? ink({ colour: index }) : "warning" }, ...RUNS[index].skipped.map(([x]) => skip(toX(x), TOP - 7, BOTTOM)));
   const plot = svg(
     "svg",
     { class: "plot", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": chart.title },
@@ -83,46 +79,51 @@ function drawPlot(chart, lines, tip) {
     ]),
     ...xTicks.map((x) => svg("text", { x: toX(x), y: BOTTOM + 16, "text-anchor": "middle" }, tickLabel(x, "", xMost))),
     svg("text", { x: (LEFT + RIGHT) / 2, y: HEIGHT - 3, "text-anchor": "middle" }, chart.x),
+    ...skippingRuns(chart, lines).map(drawSkips),
     ...lines.map((line) => drawLine(line, toX, toY)).reverse(), // the first on top
-    cursor,
   );
-
-  plot.addEventListener("pointermove", (event) => {
-    const box = plot.getBoundingClientRect(), x = ((event.clientX - box.left) / box.width) * WIDTH;
-    const nearest = (some) => some.reduce((a, b) => (Math.abs(toX(b[0]) - x) < Math.abs(toX(a[0]) - x) ? b : a));
-    const here = nearest(points)[0], value = (y) => number(y, chart.unit);
-    const rows = lines.map((line) => {
-      const [at, y, low, high] = nearest(line.points), range = low === high ? "" : ` (${value(low)} to ${value(high)})`;
-      return Math.abs(toX(at) - toX(here)) < 4 && html("div", {}, key(line), `${line.label} `, html("b", {}, value(y)), range);
-    });
-    tip.replaceChildren(html("small", {}, `${chart.x} ${number(here)}`), ...rows.filter(Boolean));
-    Object.assign(tip.style, x > WIDTH / 2 ? { left: "16px", right: "" } : { left: "", right: "16px" });
-    tip.hidden = false;
-    cursor.setAttribute("d", `M${toX(here)} ${TOP}V${BOTTOM}`);
-  });
-  plot.addEventListener("pointerleave", () => {
-    tip.hidden = true;
-    cursor.removeAttribute("d");
-  });
+  addTooltip(plot, tip, chart, lines, toX);
   return plot;
+}
+
+// Says what the marks of those lines mean.
+function explainMarks(chart, lines) {
+  const entry = (shape, words) => html("span", {}, svg("svg", { class: "key" }, shape), words);
+  return [
+    skippingRuns(chart, lines).length && entry(skip(10, 0, 12), "update skipped"),
+    lines.some((line) => line.missing) && entry(svg("path", { class: "missing", d: cross(10, 6) }), "no value"),
+  ].filter(Boolean);
 }
 
 function drawChart(source) {
   const chart = JSON.parse(source.textContent), off = new Set();
-  const tip = html("div", { class: "tip", hidden: "" }), frame = html("div", {});
-  const draw = () => frame.replaceChildren(drawPlot(chart, chart.lines.filter((line) => !off.has(line)), tip));
-  const buttons = chart.lines.map((line) => {
-    const button = html("button", { "aria-pressed": true }, key(line), line.label);
-    button.addEventListener("click", () => {
-      if (!off.delete(line) && off.size < chart.lines.length - 1) off.add(line);
+  const tip = html("div", { class: "tip", hidden: "" }), frame = html("div", {}), legend = html("div", { class: "legend" });
+  const named = chart.lines.some((line) => line.label !== chart.title);
+  const available = () => chart.lines.filter((line) => isShown(RUNS[line.run].name));
+  const drawn = () => available().filter((line) => !off.has(line));
+  const buttons = new Map(chart.lines.map((line) => [line, html("button", {}, key(line), line.label)]));
+
+  function draw() {
+    if (!drawn().length) off.clear(); // the last line went with its run
+    const lines = drawn();
+    frame.replaceChildren(lines.length ? drawPlot(chart, lines, tip) : "");
+    for (const [line, button] of buttons) {
+      button.hidden = !available().includes(line);
       button.setAttribute("aria-pressed", !off.has(line));
+    }
+    all(":scope > span", legend).forEach((entry) => entry.remove());
+    legend.append(...explainMarks(chart, lines));
+  }
+
+  for (const [line, button] of buttons) {
+    button.addEventListener("click", () => {
+      if (!off.delete(line) && drawn().length > 1) off.add(line);
       draw();
     });
-    return button;
-  });
-  const named = chart.lines.some((line) => line.label !== chart.title);
-  source.after(frame, named ? html("div", { class: "legend" }, ...buttons) : "", tip);
-  draw();
+  }
+  if (named) legend.append(...buttons.values());
+  source.after(frame, legend, tip);
+  watch(["hidden"], draw);
 }
 
-document.querySelectorAll("script.chart").forEach(drawChart);
+all("script.chart").forEach(drawChart);

@@ -1,11 +1,11 @@
-// The browser of groups. A text is [whole] or [start, characters left out, end].
+// Draws a group. A text is [whole] or [start, characters left out, end].
 
 const text = ([start, missing, end]) =>
-  html("pre", {}, start, missing && html("mark", {}, `${number(missing)} characters left out`), end);
+  html("pre", {}, start, missing && html("mark", {}, `${counted(missing, "character")} left out`), end);
 
 // A message of an episode, or one of its tool calls.
 function drawPassage(passage) {
-  if (passage.missing) return html("p", {}, `${number(passage.missing)} messages and calls left out`);
+  if (passage.missing) return html("p", {}, `${counted(passage.missing, "message or call", "messages and calls")} left out`);
   const reward = passage.reward !== undefined && html("b", {}, `reward ${number(passage.reward)}`);
   const title = html("small", {}, html("span", {}, passage.title), reward);
   return html("div", { class: `passage ${passage.kind}` }, title, text(passage.text));
@@ -24,7 +24,7 @@ function drawResponse(response) {
   const verdict = reward === undefined ? "failed" : response.correct ? "correct" : "wrong";
   const facts = [
     `sample ${response.sample}`,
-    length !== undefined && `${number(length)} tokens`,
+    length !== undefined && counted(length, "token"),
     versions && `weights of step ${[...new Set(versions)].join(" to ")}`,
     ...Object.entries(response.parts).map(([name, value]) => `${name} ${number(value)}`),
     response.turn_rewards && `rewards by turn: ${response.turn_rewards.map((each) => number(each)).join("; ")}`,
@@ -47,55 +47,39 @@ function drawResponse(response) {
   );
 }
 
-function drawGroup(group) {
+// A held-out problem's results at each of the page's steps.
+function drawProgress(progress) {
+  const entries = progress.map(([step, correct, size]) => html("span", {}, `step ${number(step)}: `, html("b", {}, `${correct} of ${size}`)));
+  return [html("h3", {}, "Correct, by step"), html("div", { class: "progress" }, ...entries)];
+}
+
+function drawResponses(group, file) {
+  const { responses, size } = group;
+  if (!responses.length) return [html("p", { class: "warning" }, `The page had no room for this problem's responses. They are in ${file}, with row ${group.row}.`)];
   const best = (a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE);
-  const count = group.responses.length < group.size ? `The first ${group.responses.length} of ${group.size}` : group.size;
+  const count = responses.length < size ? `The first ${responses.length} of ${size} responses` : counted(size, "response");
+  return [
+    html("h3", {}, count, size > 1 && ", highest reward first"),
+    html("div", { class: "responses" }, ...[...responses].sort(best).map(drawResponse)),
+  ];
+}
+
+function drawGroup(group, progress, file) {
   return [
     html("h3", {}, `Prompt, from row ${group.row}`),
     text(group.prompt),
     ...(group.answer[0] ? [html("h3", {}, "Answer"), text(group.answer)] : []),
-    html("h3", {}, `${count} responses, highest reward first`),
-    html("div", { class: "responses" }, ...[...group.responses].sort(best).map(drawResponse)),
+    ...(progress.length > 1 ? drawProgress(progress) : []),
+    ...drawResponses(group, file),
   ];
+}
+
+function problemName({ label, task, row }) {
+  const ownTask = task !== label && task; // a task's held-out set has its name
+  return [label, ownTask, `row ${row}`].filter(Boolean).join(" · ");
 }
 
 function groupTitle(group) {
   const reward = group.reward !== null && `mean reward ${number(group.reward, "", 3)}`;
-  const task = group.task !== group.label && group.task; // a task's held-out set has its name
-  return [group.label, task, `row ${group.row}`, `${group.correct} of ${group.size} correct`, reward].filter(Boolean).join(" · ");
+  return [problemName(group), `${group.correct} of ${group.size} correct`, reward].filter(Boolean).join(" · ");
 }
-
-function browse(runs) {
-  const chosen = {};
-  // Fills a menu and returns its item: the one chosen last if it is still there, so that other menus can change under it.
-  function choose(id, items, title, identity = title, fallback = 0) {
-    const menu = document.getElementById(id), found = items.findIndex((item) => identity(item) === chosen[id]);
-    menu.replaceChildren(...items.map((item) => html("option", {}, title(item))));
-    menu.selectedIndex = found < 0 ? fallback : found;
-    menu.onchange = () => {
-      chosen[id] = identity(items[menu.selectedIndex]);
-      show();
-    };
-    return items[menu.selectedIndex];
-  }
-
-  function show() {
-    const run = choose("run", runs, (each) => each.name);
-    const source = choose("source", run.sources, (each) => each.title);
-    const tasks = [...new Set(source.steps.flatMap((each) => each.tasks.map(([name]) => name)))].sort();
-    const task = choose("task", ["", ...tasks], (each) => each || "All", (each) => each);
-    document.getElementById("task").parentNode.hidden = !tasks.length;
-    const step = choose("step", source.steps, (each) => number(each.step), undefined, source.steps.length - 1);
-    const groups = step.groups.filter((each) => !task || each.task === task);
-    const total = task ? (new Map(step.tasks).get(task) ?? 0) : step.total;
-    const group = choose("group", groups, groupTitle, (each) => `${each.label} ${each.task} ${each.draw}`);
-    document.getElementById("coverage").textContent =
-      `The page holds ${source.steps.length} of ${number(source.total)} steps, ` +
-      `and ${groups.length} of this step's ${number(total)} groups${task && ` of ${task}`}.`;
-    document.getElementById("shown").replaceChildren(...(group ? drawGroup(group) : []));
-  }
-  show();
-}
-
-const sampled = document.getElementById("sampled");
-if (sampled) browse(JSON.parse(sampled.textContent));

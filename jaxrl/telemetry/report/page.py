@@ -10,24 +10,29 @@ import jinja2
 from etils import epath
 
 from jaxrl.errors import UserError
-from jaxrl.telemetry.report.panels import duration, evaluation_sets, panels, time_by_phase
-from jaxrl.telemetry.report.responses import sample_responses, script_json
+from jaxrl.telemetry.report.charts import spans
+from jaxrl.telemetry.report.panels import MOST_POINTS, panels
+from jaxrl.telemetry.report.responses import sample_responses
 from jaxrl.telemetry.report.run import Run, explaining, locate, open_run, read_metrics
+from jaxrl.telemetry.report.summary import summary
 from jaxrl.telemetry.report.tasks import task_table
+from jaxrl.telemetry.report.texts import counted, script_json
 
 PAGE_BYTES = 12 * 2**20  # for the responses of all runs together
 
 _KINDS = {"language": "Language models", "control": "Atari"}
 _LONGEST_SETTING = 4000  # characters
+# They run as one script, in this order.
+_SCRIPTS = ("nodes.js", "view.js", "tooltips.js", "charts.js", "runs.js", "groups.js", "menus.js", "search.js")
 
 
 def write_report(run_dirs: list[str], out: str | None = None) -> str:
     """Writes one page about these runs, and returns where it is."""
     runs = list({run.path: run for run in map(open_run, run_dirs)}.values())
     target = _target(runs, out)
-    for colour, (run, name) in enumerate(zip(runs, _names(runs), strict=True)):
+    for index, (run, name) in enumerate(zip(runs, _names(runs), strict=True)):
         run.name = name
-        run.colour = colour
+        run.index = index
     sampled: list[dict[str, object]] = []
     language_runs = sum(run.kind == "language" for run in runs)
     for run in runs:
@@ -75,7 +80,7 @@ def _render(runs: list[Run], sampled: list[dict[str, object]]) -> str:
             "kind": kind,
             "title": _KINDS[kind],
             "runs": own,
-            "summary": _summary(own),
+            "summary": summary(own),
             "panels": panels(own),
             "tasks": task_table(own),
             **_settings(own),
@@ -84,14 +89,17 @@ def _render(runs: list[Run], sampled: list[dict[str, object]]) -> str:
         if own
     ]
     files = resources.files(__package__)
-    style, template, *scripts = (
-        (files / name).read_text("utf-8") for name in ("page.css", "page.html", "charts.js", "groups.js")
-    )
+    style, template, *scripts = ((files / name).read_text("utf-8") for name in ("page.css", "page.html", *_SCRIPTS))
+    progress = [
+        {"name": run.name, "kind": run.kind, "end": run.last_step, "skipped": spans(run.skipped_steps(), MOST_POINTS)}
+        for run in runs
+    ]
     script = "\n".join(scripts)
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["script_json"] = script_json
+    environment.filters |= {"script_json": script_json, "counted": counted}
     return environment.from_string(template).render(
         runs=runs,
+        progress=progress,
         sections=sections,
         sampled=sampled,
         style=style,
@@ -101,47 +109,24 @@ def _render(runs: list[Run], sampled: list[dict[str, object]]) -> str:
     )
 
 
-def _summary(runs: list[Run]) -> dict[str, list[str]]:
-    """Returns the table at the top of the page: a column for each figure, with an entry for each run."""
+def _settings(runs: list[Run]) -> dict[str, object]:
+    """Sorts the settings into those that differ between the runs and those that they share.
 
-    def progress(run: Run) -> str:
-        done = "none" if run.last_step is None else f"{run.last_step:,}"
-        planned = run.settings.get("steps")
-        return f"{done} of {planned:,}" if isinstance(planned, int) else done
-
-    if runs[0].kind == "control":
-        subject, subject_key = "Game", "env.game"
-        steps = "Decisions"
-        figures = {"Training score": ("score/recent", ",.1f"), "Evaluation score": ("eval/score", ",.1f")}
-    else:
-        subject, subject_key = "Model", "model.path"
-        steps = "Steps"
-        figures = {"Reward": ("reward/mean", ".3g")}
-        figures |= {f"Accuracy on {name or 'evaluation'}": (key, ".1%") for name, key in evaluation_sets(runs).items()}
-    seconds = [sum(sum(series.values) for series in time_by_phase(run).values()) for run in runs]
-    columns = {
-        subject: [str(run.settings.get(subject_key, "")) for run in runs],
-        steps: [progress(run) for run in runs],
-        "Time": [duration(total) if total else "" for total in seconds],
-        **{title: [run.series[key].change(form) for run in runs] for title, (key, form) in figures.items()},
-    }
-    return {title: column for title, column in columns.items() if any(column)}
-
-
-def _settings(runs: list[Run]) -> dict[str, dict[str, list[str]]]:
-    """Sorts the settings into those that differ between the runs and those that they share."""
+    A setting that differs has each run's text, and a number that the runs with the same value share.
+    """
 
     def text(value: object) -> str:
         whole = value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
         extra = len(whole) - _LONGEST_SETTING
-        return whole if extra <= 0 else f"{whole[:_LONGEST_SETTING]} … {extra:,} characters left out"
+        return whole if extra <= 0 else f"{whole[:_LONGEST_SETTING]} … {counted(extra, 'character')} left out"
 
+    absent = object()
     differing = {}
     shared = {}
     for key in dict.fromkeys(key for run in runs for key in run.settings):
-        texts = [text(run.settings[key]) if key in run.settings else "—" for run in runs]
-        if all(key in run.settings and run.settings[key] == runs[0].settings[key] for run in runs):
-            shared[key] = texts[:1]
+        values = [run.settings.get(key, absent) for run in runs]
+        if all(value == values[0] for value in values):
+            shared[key] = text(values[0])
         else:
-            differing[key] = texts
+            differing[key] = [("—" if value is absent else text(value), values.index(value)) for value in values]
     return {"differing": differing, "shared": shared}

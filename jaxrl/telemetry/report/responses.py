@@ -1,57 +1,48 @@
 """Picks the groups that the page shows, within bounds on the bytes read and the bytes kept."""
 
-import io
-import itertools
-import json
-import random
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from itertools import chain
+from typing import TypedDict
 
 from etils import epath
 
 from jaxrl.telemetry.chips import MIB
-from jaxrl.telemetry.report.run import Run, is_number, parse
-from jaxrl.telemetry.report.texts import Text, as_text, clip
-from jaxrl.telemetry.report.turns import count_turns, passages
+from jaxrl.telemetry.report.groups import Group, to_group
+from jaxrl.telemetry.report.problems import Results, list_problems
+from jaxrl.telemetry.report.response_files import FILE_BYTES, Draw, Pile, in_turn, read_responses
+from jaxrl.telemetry.report.run import Run
+from jaxrl.telemetry.report.texts import LONGEST_TEXT, SHORTEST_TEXT, counted, page_size
 
 READ_BYTES = 480 * MIB  # of each run; more only if a source's first and last file need it
-FILE_BYTES = 128 * MIB
 MOST_STEPS = 40
-MOST_RESPONSES = 64  # of a group
-LONGEST_TEXT = 8000  # characters
-_SHORTEST_TEXT = 125
 _LEAST_FOR_A_STEP = 100_000  # bytes of the page
-
+_PROBLEM_LIST_SHARE = 1 / 3  # of the responses' room, which the list of held-out problems may take besides
 
 _StepFile = tuple[int, epath.Path]
-_Pile = tuple[str, str]  # a status or an evaluation set, and a task
-
-
-class _Group(TypedDict):
-    """One problem's responses, as `groups.js` reads them."""
-
-    label: str  # its status, or its evaluation set
-    task: str  # empty outside a mixture
-    draw: int
-    row: str
-    prompt: Text
-    answer: Text
-    size: int
-    correct: int
-    reward: float | None
-    responses: list[dict[str, object]]
 
 
 class _Step(TypedDict):
+    """As `menus.js` reads it."""
+
     step: int
-    groups: list[_Group]
+    file: str
+    groups: list[Group]
     total: int  # groups in the file
     tasks: list[tuple[str, int]]  # each task's name, and its groups in the file
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """What is kept of one file."""
+
+    shown: _Step
     fault: str  # what could not be read
+    results: Results  # of every held-out problem
+    counts: Counter[str]  # of the file's groups, by label
 
 
 @dataclass(frozen=True)
@@ -62,33 +53,53 @@ class Source:
     folder: str
     pattern: str
     weight: int  # its share of the bounds, against the other sources'
+    held_out: bool  # whether every step has the same problems
 
 
+_EVALUATION = Source("Evaluation", "evaluations", r"step_(\d+)\.jsonl", 2, held_out=True)
 _SOURCES = (
-    Source("Training", "trajectories", r"step_(\d+)\.jsonl", 4),
-    Source("Evaluation", "evaluations", r"step_(\d+)\.jsonl", 2),
-    Source("jaxrl eval", "", r"eval_step_(\d+)\.jsonl", 1),
+    Source("Training", "trajectories", r"step_(\d+)\.jsonl", 4, held_out=False),
+    _EVALUATION,
+    Source("jaxrl eval", "", r"eval_step_(\d+)\.jsonl", 1, held_out=True),
 )
 
 
 def sample_responses(run: Run, page_bytes: int) -> list[dict[str, object]]:
-    """Returns some groups of some steps, for each source that has files, and notes on the run what is left out."""
+    """Returns some groups of some steps, for each source that has files.
+
+    It also notes on the run what is left out, and how many problems its evaluations had.
+    """
     listed = {source: _files(run, source) for source in _SOURCES}
     found = {source: files for source, files in listed.items() if files}
+    list_bytes = int(page_bytes * _PROBLEM_LIST_SHARE / max(1, sum(source.held_out for source in found)))
     sampled: list[dict[str, object]] = []
     for source, files in found.items():
         share = source.weight / sum(each.weight for each in found)
-        steps = _sample_steps(files, int(READ_BYTES * share), int(page_bytes * share))
-        shown = sum(len(step["groups"]) for step in steps)
-        total = sum(step["total"] for step in steps)
-        if len(steps) < len(files) or shown < total:
-            run.notes.append(
-                f"{source.title} responses: {len(steps):,} of {len(files):,} steps, evenly spaced, "
-                f"and {shown:,} of their {total:,} groups, drawn at random. Long texts lose their middle, where marked."
-            )
-        run.notes += [f"{source.title} responses of step {s['step']}: {s['fault']}" for s in steps if s["fault"]]
-        sampled.append({"title": source.title, "steps": steps, "total": len(files)})
+        samples = _sample_steps(source, files, int(READ_BYTES * share), int(page_bytes * share))
+        sets, unlisted = list_problems([sample.results for sample in samples], list_bytes)
+        run.notes += _omissions(source, samples, len(files), unlisted)
+        if source is _EVALUATION:
+            run.problem_counts = {sample.shown["step"]: sample.counts for sample in samples if not sample.fault}
+        steps = [sample.shown for sample in samples]
+        sampled.append(
+            {"title": source.title, "held_out": source.held_out, "steps": steps, "total": len(files), "sets": sets}
+        )
     return sampled
+
+
+def _omissions(source: Source, samples: list[_Sample], steps: int, unlisted: int) -> list[str]:
+    shown = sum(len(sample.shown["groups"]) for sample in samples)
+    total = sum(sample.shown["total"] for sample in samples)
+    notes = []
+    if len(samples) < steps or shown < total:
+        notes.append(
+            f"{source.title} responses: {len(samples):,} of {counted(steps, 'step')}, evenly spaced, and {shown:,} of "
+            f"their {counted(total, 'group')}, drawn at random. Long texts lose their middle, where marked."
+        )
+    if unlisted:
+        notes.append(f"{source.title} responses: the menus and the search lack {counted(unlisted, 'problem')}.")
+    faults = [f"{source.title} responses of step {each.shown['step']}: {each.fault}" for each in samples if each.fault]
+    return notes + faults
 
 
 def _files(run: Run, source: Source) -> list[_StepFile]:
@@ -97,19 +108,29 @@ def _files(run: Run, source: Source) -> list[_StepFile]:
     return sorted((int(match[1]), folder / match[0]) for match in matches if match)
 
 
-def _sample_steps(files: list[_StepFile], read_bytes: int, page_bytes: int) -> list[_Step]:
+def _sample_steps(source: Source, files: list[_StepFile], read_bytes: int, page_bytes: int) -> list[_Sample]:
     """Samples as many evenly spaced steps as both bounds allow, and at least the first and the last."""
     with ThreadPoolExecutor(4) as pool:  # a bucket is slow to answer
         most = max(2, min(MOST_STEPS, page_bytes // _LEAST_FOR_A_STEP))
-        largest = max(pool.map(_size, (file for _, file in _spread(files, most))))
+        largest = max(pool.map(_size, _spread(files, most)))
         affordable = read_bytes // max(1, min(largest, FILE_BYTES))
         chosen = _spread(files, max(2, min(most, affordable)))
-        return list(pool.map(lambda each: _sample_step(each[0], each[1], page_bytes // len(chosen)), chosen))
+        room = page_bytes // len(chosen)
+        if not source.held_out:
+            return list(pool.map(lambda each: _sample_step(source, each, room, {}), chosen))
+        # The step with the longest responses has room for the fewest problems, so it chooses them for all the steps.
+        sizes = list(pool.map(_size, chosen))
+        longest = _sample_step(source, chosen.pop(sizes.index(max(sizes))), room, {})
+        rows: dict[Pile, set[str]] = {}
+        for group in longest.shown["groups"]:
+            rows.setdefault(Pile(group["label"], group["task"]), set()).add(group["row"])
+        others = pool.map(lambda each: _sample_step(source, each, room, rows), chosen)
+        return sorted([longest, *others], key=lambda sample: sample.shown["step"])
 
 
-def _size(file: epath.Path) -> int:
+def _size(step_file: _StepFile) -> int:
     try:
-        return file.stat().length
+        return step_file[1].stat().length
     except FileNotFoundError:  # a resume has just rolled it back
         return 0
 
@@ -119,120 +140,44 @@ def _spread(files: list[_StepFile], count: int) -> list[_StepFile]:
     return files if len(files) <= count else [files[i * (len(files) - 1) // (count - 1)] for i in range(count)]
 
 
-def _sample_step(step: int, file: epath.Path, room: int) -> _Step:
-    """Draws groups from one file until they fill `room` bytes of the page."""
-    by_pile, fault = _read_groups(file)
-    # The same order at every step, so that an evaluation's problems can be followed through the run.
-    piles = [random.Random(0).sample(list(groups.values()), len(groups)) for groups in by_pile.values()]
-    # Each task of each status and evaluation set gets one group, shortened if need be, before any gets a second.
-    firsts = [pile[0] for pile in piles]
+def _sample_step(source: Source, step_file: _StepFile, room: int, rows: Mapping[Pile, set[str]]) -> _Sample:
+    step, path = step_file
+    file = read_responses(path)
+    draws = [draw for pile in file.piles.values() for draw in pile]
+    labels = [pile.label for pile in file.piles]
+    groups = sorted(_fill(file.piles, room, rows), key=lambda group: (labels.index(group["label"]), group["draw"]))
+    tasks = Counter(draw.pile.task for draw in draws if draw.pile.task)
+    name = f"{source.folder}/{path.name}".lstrip("/")
+    return _Sample(
+        shown=_Step(step=step, file=name, groups=groups, total=len(draws), tasks=list(tasks.items())),
+        fault=file.fault,
+        results={(draw.pile, draw.problem): (draw.correct, len(draw.lines)) for draw in draws if source.held_out},
+        counts=Counter(draw.pile.label for draw in draws),
+    )
+
+
+def _fill(piles: Mapping[Pile, list[Draw]], room: int, rows: Mapping[Pile, set[str]]) -> list[Group]:
+    """Keeps groups until they fill `room` bytes of the page. Of a pile that is in `rows`, it keeps just those.
+
+    Texts are shortened until those fit, with one group of each other pile, before any other pile gets a second.
+    """
+    needed = []
+    optional = []
+    for pile, draws in piles.items():
+        if followed := [draw for draw in draws if draw.problem.row in rows.get(pile, ())]:
+            needed.append(followed)
+        else:
+            needed.append(draws[:1])
+            optional.append(draws[1:])
+    parsed = [(draw, draw.records()) for draw in in_turn(needed)]
     limit = LONGEST_TEXT
-    while limit > _SHORTEST_TEXT and sum(_cost(_group(lines, limit)) for lines in firsts) > room:
-        limit //= 2
+    while limit > SHORTEST_TEXT and sum(page_size(to_group(*each, limit)) for each in parsed) > room:
+        limit = max(SHORTEST_TEXT, limit * 3 // 4)
     kept = []
-    for lines in filter(None, itertools.chain(*itertools.zip_longest(*piles))):
-        group = _group(lines, limit)
-        room -= _cost(group)
+    for draw, records in chain(parsed, ((draw, draw.records()) for draw in in_turn(optional))):
+        group = to_group(draw, records, limit)
+        room -= page_size(group)
         if room < 0:
             break
         kept.append(group)
-    labels = [label for label, _ in by_pile]
-    kept.sort(key=lambda group: (labels.index(group["label"]), group["draw"]))
-    totals: Counter[str] = Counter()
-    for (_, task), groups in by_pile.items():
-        totals[task] += len(groups)
-    tasks = [(task, total) for task, total in totals.items() if task]
-    return {"step": step, "groups": kept, "total": totals.total(), "tasks": tasks, "fault": fault}
-
-
-def _read_groups(file: epath.Path) -> tuple[dict[_Pile, dict[int, list[bytes]]], str]:
-    """Returns the lines of each draw, by pile, and a note of what could not be read."""
-    try:
-        with file.open("rb") as stream:
-            content = stream.read(FILE_BYTES)
-    except FileNotFoundError:
-        return {}, "the file was removed while the report was made."
-    groups: dict[_Pile, dict[int, list[bytes]]] = defaultdict(lambda: defaultdict(list))
-    assert isinstance(content, bytes)
-    last = None
-    damaged = 0
-    for line in io.BytesIO(content):
-        record = parse(line)
-        draw = record.get("draw")
-        if isinstance(draw, int):
-            pile = _pile(record)
-            groups[pile][draw].append(line)
-            last = pile, draw
-        elif line.strip():
-            damaged += 1
-    if len(content) < FILE_BYTES:
-        return groups, f"{damaged:,} damaged line(s) were skipped." if damaged else ""
-    if last:  # the rest of this group may lie past the end
-        pile, draw = last
-        del groups[pile][draw]
-    whole = {pile: draws for pile, draws in groups.items() if draws}
-    return whole, f"only the first {FILE_BYTES / MIB:g} MiB of the file were read."
-
-
-def _pile(record: Mapping[str, object]) -> _Pile:
-    return str(record.get("status") or record.get("set") or ""), as_text(record.get("task"))
-
-
-def _group(lines: list[bytes], limit: int) -> _Group:
-    records = [parse(line) for line in lines]
-    first = records[0]
-    rewards = [record["reward"] for record in records if is_number(record.get("reward"))]
-    label, task = _pile(first)
-    return {
-        "label": label,
-        "task": task,
-        "draw": first["draw"],
-        "row": as_text(first.get("row")),
-        "prompt": clip(first.get("prompt"), limit),
-        "answer": clip(first.get("answer"), limit),
-        "size": len(records),
-        "correct": sum(bool(record.get("correct")) for record in records),
-        "reward": sum(rewards) / len(rewards) if rewards else None,
-        "responses": [_response(record, limit) for record in records[:MOST_RESPONSES]],
-    }
-
-
-def _response(record: dict[str, Any], limit: int) -> dict[str, object]:
-    sequences = record.get("sequences") or []
-    parts = record.get("parts") or {}
-    return {
-        **{key: record[key] for key in ("sample", "reward", "correct", "length") if is_number(record.get(key))},
-        **{key: record[key] for key in ("finish_reason", "versions") if key in record},
-        **{key: clip(record[key], limit) for key in ("response", "error") if key in record},
-        "parts": {name: value for name, value in parts.items() if is_number(value)},
-        "sequences": [clip(text, limit // len(sequences)) for text in sequences],
-        **_turns(record, limit),
-    }
-
-
-def _turns(record: dict[str, Any], limit: int) -> dict[str, object]:
-    """Returns the episode's passages. Rewards that cannot be matched to its turns are listed by themselves."""
-    messages = [each for each in _list(record.get("messages")) if isinstance(each, dict)]
-    rewards = _list(record.get("turn_rewards"))
-    if not all(map(is_number, rewards)):
-        rewards = []
-    matched = len(rewards) == count_turns(messages)
-    shown = {
-        "passages": passages(messages, rewards if matched else [], limit),
-        "turn_rewards": [] if matched else rewards,
-    }
-    return {key: value for key, value in shown.items() if value}
-
-
-def _list(value: object) -> list[Any]:
-    return value if isinstance(value, list) else []
-
-
-def _cost(group: _Group) -> int:
-    """Returns the bytes that a group takes in the page."""
-    return len(script_json(group).encode(errors="replace"))
-
-
-def script_json(value: object) -> str:
-    """Returns JSON that is safe inside a script element: with no `<`, nothing in it can open a comment or a tag."""
-    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).replace("<", "\\u003c")
+    return kept

@@ -4,8 +4,9 @@ import contextlib
 import io
 import json
 import math
+import re
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
@@ -13,8 +14,11 @@ from typing import Any, TypeGuard
 from etils import epath
 
 from jaxrl.errors import UserError
+from jaxrl.telemetry.report.texts import counted
 
 FORMAT = 1  # the newest `jaxrl_format` whose keys the page knows
+# These are null at any step that draws none of a task's problems, or in which no game ends.
+_OFTEN_NULL = re.compile(r"task/.+/(reward|accuracy|length)|score/.+|episode/frames")
 
 
 @dataclass
@@ -23,6 +27,7 @@ class Series:
 
     steps: array = field(default_factory=lambda: array("d"))
     values: array = field(default_factory=lambda: array("d"))
+    missing: array = field(default_factory=lambda: array("d"))  # the steps at which it was null, or not finite
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -34,10 +39,9 @@ class Series:
         self.steps.append(step)
         self.values.append(value)
 
-    def change(self, form: str) -> str:
-        """The first value and the latest, each in the format `form`."""
-        ends = [self.values[0], self.values[-1]] if len(self) > 1 else self.values
-        return " → ".join(format(value, form) for value in ends)
+    def ends(self) -> list[tuple[float, float]]:
+        """Returns the first step with its value, and the latest if that is another."""
+        return [(self.steps[index], self.values[index]) for index in (0, -1)[: len(self)]]
 
 
 @dataclass
@@ -48,11 +52,16 @@ class Run:
     kind: str  # "language" or "control"
     settings: dict[str, object]
     name: str = ""
-    colour: int = 0
+    index: int = 0  # its place among the page's runs, which is also its colour
     last_step: float | None = None
     # By metric. A key that was never logged, or was always null, gives an empty series.
     series: defaultdict[str, Series] = field(default_factory=lambda: defaultdict(Series))
     notes: list[str] = field(default_factory=list)  # what the page leaves out
+    problem_counts: dict[float, Counter[str]] = field(default_factory=dict)  # by step and set, from the files read
+
+    def skipped_steps(self) -> list[float]:
+        """Returns the steps that left out an update, because its gradient was not finite."""
+        return [step for step, count in self.series["skipped_updates"] if count]
 
 
 def open_run(run_dir: str) -> Run:
@@ -81,6 +90,8 @@ def read_metrics(run: Run) -> None:
         for key, value in line.items():
             if is_number(value):
                 run.series[key].add(step, value)
+            elif (value is None or isinstance(value, float)) and not _OFTEN_NULL.fullmatch(key):
+                run.series[key].missing.append(step)
     for step, line in _lines(run, "episode_metrics.jsonl"):
         score = line.get("score")
         if is_number(score):
@@ -102,7 +113,7 @@ def _lines(run: Run, name: str) -> Iterator[tuple[float, dict[str, object]]]:
         elif text.strip():
             damaged += 1
     if damaged:
-        run.notes.append(f"{damaged:,} damaged line(s) of {name} were skipped.")
+        run.notes.append(f"Skipped {counted(damaged, 'damaged line')} of {name}.")
 
 
 def parse(text: bytes) -> dict[str, Any]:

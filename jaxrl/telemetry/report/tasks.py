@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import TypedDict
 
+from jaxrl.telemetry.report.cells import Cell, accuracy_cell, change_cell
 from jaxrl.telemetry.report.charts import Chart, Charts
 from jaxrl.telemetry.report.run import Run, Series, is_number
 
@@ -22,7 +23,7 @@ _KEY = re.compile(f"task/(.+)/(?:{'|'.join([*_FIGURES, *_SHARES])})")
 class TaskRow(TypedDict):
     run: Run
     task: str
-    cells: dict[str, str]  # by the column's title
+    cells: dict[str, Cell]  # by the column's title
 
 
 def task_names(runs: Sequence[Run]) -> list[str]:
@@ -57,12 +58,12 @@ def task_table(runs: Sequence[Run]) -> list[TaskRow]:
         trained = _percentages(_totals(run, names, "groups"))
         for name in names:
             cells = {
-                "Weight": weights.get(name, ""),
-                "Drawn": drawn.get(name, ""),
-                "Trained on": trained.get(name, ""),
-                "Reward": run.series[f"task/{name}/reward"].change(".3g"),
-                "Training accuracy": run.series[f"task/{name}/accuracy"].change(".1%"),
-                "Evaluation accuracy": run.series[f"task/{name}/eval_accuracy"].change(".1%"),
+                "Weight": Cell(weights.get(name, "")),
+                "Drawn": Cell(drawn.get(name, "")),
+                "Trained on": Cell(trained.get(name, "")),
+                "Reward": change_cell(run, f"task/{name}/reward", ".3g"),
+                "Training accuracy": change_cell(run, f"task/{name}/accuracy", ".1%"),
+                "Evaluation accuracy": accuracy_cell(run, f"task/{name}/eval_accuracy", name),
             }
             rows.append(TaskRow(run=run, task=name, cells=cells))
     return sorted(rows, key=lambda row: row["task"])
