@@ -19,7 +19,7 @@ from jaxrl.learner.settings import StepSettings
 from jaxrl.learner.state import describe_auxiliary, describe_frozen, describe_state
 from jaxrl.learner.step import gradients
 from jaxrl.models import weights
-from jaxrl.models.checkpoints.names import stored_tensors
+from jaxrl.models.checkpoints.names import published_tensors
 from jaxrl.models.families import read_architecture
 from jaxrl.models.parts.weight import Lora
 from jaxrl.models.transformer import Transformer
@@ -77,15 +77,18 @@ def params(model, seed=0):
 
 def write_model(folder, family, seed=0, **changes):
     """A checkpoint with a tokenizer of one token for each character. Needs no torch."""
-    from tokenizers import Tokenizer, decoders, models
-    from transformers import PreTrainedTokenizerFast
-
     built = model(family, changes=changes)
-    values = jax.device_get(params(built, seed))
-    tensors = {stored: values[n][i] for n, w in built.weights.items() for i, stored in stored_tensors(n, w)}
+    tensors = published_tensors(built.weights, jax.device_get(params(built, seed)))
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     (folder / "config.json").write_text(json.dumps(hf_config(family, **changes)))
+    return write_tokenizer(folder)
+
+
+def write_tokenizer(folder):
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import PreTrainedTokenizerFast
+
     symbols = ["</s>", "<s>", " ", *string.digits, *string.ascii_letters, *string.punctuation][:VOCAB]
     core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
     core.decoder = decoders.Fuse()

@@ -5,6 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real
@@ -83,17 +84,21 @@ def gradients(
         hidden, routes = model.hidden(params | frozen, micro.rows)
         table = model.head(params | frozen)
         temperatures = _temperatures(micro, settings.temperature)
-        logprobs, entropy = target_logprobs(hidden, table, micro.targets, micro.loss_mask, temperatures, model.layout)
+        cap = model.arch.logit_cap
+        logprobs, entropy = target_logprobs(
+            hidden, table, micro.targets, micro.loss_mask, temperatures, model.layout, softcap=cap
+        )
 
         def kl_to(other: Transformer, other_params: Params, rows: Rows) -> Float[Array, " tokens"]:
             other_hidden, _ = other.on(model.layout).hidden(other_params, rows)
             other_head = (other_hidden, other.head(other_params))
-            return exact_kl((hidden, table), other_head, micro.loss_mask, temperatures, model.layout)
+            caps = (cap, other.arch.logit_cap)
+            return exact_kl((hidden, table), other_head, micro.loss_mask, temperatures, model.layout, softcaps=caps)
 
         reference_kl = teacher_kl = None
         if auxiliary.reference and settings.kl.estimator == "exact":
             # The reference replays the policy's routes, so that the KL starts at 0.
-            reference_kl = kl_to(auxiliary.reference, auxiliary_params["reference"] | frozen, micro.rows)
+            reference_kl = kl_to(auxiliary.reference, frozen | auxiliary_params["reference"], micro.rows)
         if auxiliary.teacher and settings.distill.estimator == "exact":
             # A teacher has experts of its own.
             teacher_kl = kl_to(auxiliary.teacher, auxiliary_params["teacher"], micro.rows._replace(routes=None))
@@ -103,7 +108,7 @@ def gradients(
         sums = loss_sums(settings, batch, micro, PolicyOutputs(logprobs, entropy, reference_kl, teacher_kl))
         if routes is not None:
             chosen = (routes[..., None] == jnp.arange(model.arch.experts)) & micro.real[:, None, None]
-            sums["expert_tokens"] = chosen.sum((1, 2))
+            sums["expert_tokens"] = chosen.sum((1, 2))[np.asarray(model.arch.routed_layers)]
         return sums
 
     batch = batch._replace(count=jnp.where(batch.train_policy, batch.count, 0))
@@ -151,9 +156,12 @@ def batch_logprobs(
         rows = micro.rows if replay_routes else micro.rows._replace(routes=None)
         hidden, _ = model.hidden(params, rows)
         temperatures = _temperatures(micro, temperature)
-        return target_logprobs(hidden, model.head(params), micro.targets, micro.loss_mask, temperatures, model.layout)[
-            0
-        ]
+        table = model.head(params)
+        cap = model.arch.logit_cap
+        found, _ = target_logprobs(
+            hidden, table, micro.targets, micro.loss_mask, temperatures, model.layout, softcap=cap
+        )
+        return found
 
     return _map_micro_batches(logprobs, batch)
 

@@ -1,53 +1,32 @@
 """The decoder, and its passes as pure functions of a flat dict of weights."""
 
 import copy
-import dataclasses
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx, traverse_util
-from jax import lax
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int, Integer
 
-from jaxrl.kernels.head import precision_of
+from jaxrl.kernels.head import precision_of, soft_capped
 from jaxrl.kernels.matmul import project
 from jaxrl.kernels.paged.types import LayerCache, PagedBatch
-from jaxrl.models.architecture import Architecture
+from jaxrl.models.architecture import Architecture, LayerSpec
+from jaxrl.models.checkpoints.names import with_slots
 from jaxrl.models.families import family_named
-from jaxrl.models.family import Family, Residual
+from jaxrl.models.family import Family
+from jaxrl.models.parts.call import Inputs, LayerCall, Prepared, Routes
 from jaxrl.models.parts.embedding import EmbeddingAndHead
-from jaxrl.models.parts.linear import add_adapters
-from jaxrl.models.parts.weight import NO_LORA, Lora, Weight
+from jaxrl.models.parts.weight import NO_LORA, Lora
+from jaxrl.models.scan import AllRoutes, LayerScan, Residual, WithProxy, routes_of
+from jaxrl.models.stacks import Params as Params
+from jaxrl.models.stacks import Stack, bind, build_stages, split
 from jaxrl.parallel.sharding import ArrayT, Layout
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound="Transformer")
-ModuleT = TypeVar("ModuleT", bound=nnx.Module)
-
-# Weights by dotted name, as arrays or as `ShapeDtypeStruct`s. Those under `layers.` are stacked along a first axis.
-Params = dict[str, Any]
-# The experts that each token went to in each layer. None in a dense model.
-AllRoutes = Int[Array, "layers tokens top_k"] | None
-
-_policies = jax.checkpoint_policies
-# What a layer keeps for the backward pass, by `memory.remat`.
-_REMAT = {
-    "full": _policies.nothing_saveable,
-    "attention": _policies.save_only_these_names("attention"),
-    "offload": _policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=[],
-        names_which_can_be_offloaded=["input"],
-        offload_src="device",
-        offload_dst="pinned_host",
-    ),
-    # Elementwise work is fused into the backward pass: storing and fetching its results would cost more.
-    "none": _policies.save_only_these_names("attention", "matmul"),
-}
 
 
 class Rows(NamedTuple, Generic[ArrayT]):
@@ -72,26 +51,6 @@ class UnstackedParams(NamedTuple):
     layers: list[Params]
 
 
-class _WithProxy(NamedTuple):
-    """A weight whose gradient goes to `proxy`, an array of the same shape and a narrower type."""
-
-    value: Array
-    proxy: Array
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _cast_like_proxy(platform: str, value: Array, proxy: Array) -> Array:
-    """Casts one layer's weight. Given a plain cast, XLA moves it out of the scan and holds a copy of every layer."""
-    if platform != "tpu":
-        return lax.optimization_barrier(value).astype(proxy.dtype)
-    # The TPU compiler narrows arrays straight through a barrier, but not through this, which rounds as the cast does.
-    narrow = jnp.finfo(proxy.dtype)
-    return lax.reduce_precision(value, narrow.nexp, narrow.nmant).astype(proxy.dtype)
-
-
-_cast_like_proxy.defjvp(lambda platform, inputs, tangents: (_cast_like_proxy(platform, *inputs), tangents[1]))
-
-
 class Transformer:
     """A model without its weights. `weights` describes them; each pass takes them as `params`."""
 
@@ -101,15 +60,13 @@ class Transformer:
         self.lora = lora
         self.remat = remat
         family = self.family
-        self._embedding_and_head, outside_layers = _split(family.embedding_and_head())
-        block = family.block()
-        add_adapters([block], lora)
-        self._block, in_layer = _split(block)
-        self.weights = {name: family.describe(name, weight) for name, weight in outside_layers.items()}
-        for name, weight in in_layer.items():
-            weight = family.describe(f"layers.{name}", weight)
-            shape = (len(weight.layers) or arch.layers, *weight.shape)
-            self.weights[f"layers.{name}"] = dataclasses.replace(weight, shape=shape, axes=("layers", *weight.axes))
+        self._embedding_and_head, outside_layers = split(family.embedding_and_head())
+        self._stages = build_stages(family, lora)
+        self.stacks = [stack for stage in self._stages for stack in stage]
+        weights = {name: family.describe(name, weight) for name, weight in outside_layers.items()}
+        for stack in self.stacks:
+            weights |= stack.weights
+        self.weights = with_slots(weights, family.fused)
 
     def on(self: Model, layout: Layout) -> Model:
         """The same model on another mesh. Describing its weights again would be slow."""
@@ -124,7 +81,7 @@ class Transformer:
     @property
     def shares_prompts(self) -> bool:
         """Whether a group's responses can attend to one packed copy of their prompt."""
-        return self.family.shares_prompts
+        return all(mixer.shares_prompts for mixer in self.arch.mixers)
 
     def row_order(self, row_length: int) -> Int[np.ndarray, " {row_length}"]:
         """Which token of a row lies at each place, over the context shards."""
@@ -149,7 +106,7 @@ class Transformer:
         }
 
         def through_proxies(inputs: Params) -> tuple[Array, T]:
-            return function(inputs | {name: _WithProxy(params[name], inputs[name]) for name in proxies})
+            return function(inputs | {name: WithProxy(params[name], inputs[name]) for name in proxies})
 
         return jax.value_and_grad(through_proxies, has_aux=True)(params | proxies)
 
@@ -177,100 +134,77 @@ class Transformer:
         The layers are unrolled: slicing a stack would copy every weight for every token.
         """
         embedding_and_head = self._bind_embedding_and_head(params.embedding_and_head)
-        run = self.family.cached(batch, cache)
+        inputs = Inputs(batch.tokens, batch.positions, self.layout, batch=batch)
         x = embedding_and_head.embed(batch.tokens, self.layout)
-        # A layer is bound to every kind of weight, even those that only other layers have and use.
+        layer_inputs = embedding_and_head.layer_inputs(batch.tokens, x, self.layout)
+        # A layer is bound to all weights of its stack, even those that only other layers have and use.
         of_any_layer = {name: weight for layer in params.layers for name, weight in layer.items()}
-        new_cache = []
+        runs: dict[LayerSpec, Callable[..., tuple[Residual, LayerCache, Routes | None]]] = {}
+        new_cache: list[LayerCache] = []
         all_routes = []
-        for number, own in enumerate(params.layers):
-            block = _bind(self._block, _layer_params(of_any_layer | own))
-            x, layer_cache, routes = run(block, x, number, None)
-            assert layer_cache is not None
+        for number, spec in enumerate(self.arch.layer_specs):
+            stack = self.stack_of(number)
+            lender = spec.mixer.keys_from
+            borrowed = None if lender is None else new_cache[lender]
+            if spec not in runs:
+                prepared = spec.mixer.prepare(inputs, borrowed or cache[number])
+                # The compiler inlines it. Jitting only saves tracing every layer.
+                runs[spec] = jax.jit(partial(self._extend_layer, stack, inputs, prepared, number))
+            weights = stack.own(of_any_layer | params.layers[number])
+            layer_input = None if layer_inputs is None else layer_inputs[number]
+            x, layer_cache, routes = runs[spec](weights, x, cache[number], layer_input, borrowed)
             new_cache.append(layer_cache)
             if routes is not None:
                 all_routes.append(routes)
         return self._logits(embedding_and_head, x), new_cache, jnp.stack(all_routes) if all_routes else None
 
+    def stack_of(self, layer: int) -> Stack:
+        return next(stack for stack in self.stacks if layer in stack.layers)
+
     def places_in_stacks(self, layer: int) -> dict[str, int]:
         """The weights that a layer has, each with the layer's place in its stack."""
+        stack = self.stack_of(layer)
         places = {}
-        for name, weight in self.weights.items():
-            layers = weight.layers or range(self.arch.layers)
-            if "layers" in weight.axes and layer in layers:
+        for name, weight in stack.weights.items():
+            layers = weight.layers or stack.layers
+            if layer in layers:
                 places[name] = layers.index(layer)
         return places
+
+    def _extend_layer(
+        self,
+        stack: Stack,
+        inputs: Inputs,
+        prepared: Prepared,
+        number: int,
+        weights: Params,
+        x: Residual,
+        cache: LayerCache,
+        layer_input: Float[Array, "tokens layer_width"] | None,
+        borrowed: LayerCache | None,
+    ) -> tuple[Residual, LayerCache, Routes | None]:
+        call = LayerCall(
+            inputs=inputs, prepared=prepared, number=number, layer_input=layer_input, borrowed=borrowed, cache=cache
+        )
+        x = bind(stack.block, weights)(x, call)
+        return x, call.cache, routes_of(call, self.arch)
 
     def _scan_layers(
         self, embedding_and_head: EmbeddingAndHead, params: Params, rows: Rows
     ) -> tuple[Residual, AllRoutes]:
-        """Embeds packed rows and runs all layers over them, in one rematerialised scan."""
-        run = self.family.packed(rows.tokens, rows.positions, rows.visible_until)
-        stacks = _layer_params(params)
-        # A stack that only some layers have is too short to scan over, so each layer looks up its place in it.
-        short_stacks = {name: stack for name, stack in stacks.items() if self.weights[f"layers.{name}"].layers}
-        full_stacks = {name: stack for name, stack in stacks.items() if name not in short_stacks}
-        places = {name: self._places_in_short_stack(name) for name in short_stacks}
+        """Embeds packed rows and runs all layers over them."""
+        inputs = Inputs(rows.tokens, rows.positions, self.layout, rows.visible_until)
         embedded = embedding_and_head.embed(rows.tokens, self.layout)
-        carried_dtype = jnp.promote_types(embedded.dtype, self.layout.stack_dtype)
-
-        def layer(x: Residual, inputs: tuple[Params, Params, Array, Array | None]) -> tuple[Residual, Array | None]:
-            params, places, number, replayed = inputs
-            params = params | {name: layer_of(short_stacks[name], place) for name, place in places.items()}
-            for name, value in params.items():
-                if isinstance(value, _WithProxy):
-                    params[name] = _cast_like_proxy(self.layout.platform, *value)
-            x = checkpoint_name(x, "input").astype(embedded.dtype)
-            x, _, routes = run(_bind(self._block, _on_device(params)), x, number, replayed)
-            return x.astype(carried_dtype), routes
-
+        layer_inputs = embedding_and_head.layer_inputs(rows.tokens, embedded, self.layout)
         replayed = None if rows.routes is None else rows.routes.swapaxes(0, 1)
-        rematerialised = jax.checkpoint(layer, policy=_REMAT[self.remat], prevent_cse=False)
-        inputs = (full_stacks, places, jnp.arange(self.arch.layers), replayed)
-        x, routes = lax.scan(rematerialised, embedded.astype(carried_dtype), inputs)
-        return x.astype(embedded.dtype), routes
-
-    def _places_in_short_stack(self, name: str) -> Int[np.ndarray, " layers"]:
-        """Each layer's place in a stack. A layer without that weight gets the first, and never uses it."""
-        layers = self.weights[f"layers.{name}"].layers
-        return np.asarray([layers.index(i) if i in layers else 0 for i in range(self.arch.layers)], np.int32)
+        return LayerScan(self.arch, params, inputs, self.remat, layer_inputs, replayed).run(self._stages, embedded)
 
     def _bind_embedding_and_head(self, params: Params) -> EmbeddingAndHead:
         outside_layers = {name: value for name, value in params.items() if not name.startswith("layers.")}
-        return _bind(self._embedding_and_head, _on_device(outside_layers))
+        return bind(self._embedding_and_head, outside_layers)
 
     def _logits(self, embedding_and_head: EmbeddingAndHead, x: Residual) -> Float[Array, "tokens vocab"]:
         hidden = embedding_and_head.final_hidden(x, self.layout)
         table = embedding_and_head.head().astype(hidden.dtype)
         logits = project(hidden, table, self.layout, jnp.float32, precision_of(hidden.dtype))
-        return self.layout.constrain(logits, "tokens", "vocab")
-
-
-def layer_of(stack: T, place: Int[Array, ""]) -> T:
-    """One layer's part of a stacked array, or of each in a tree of them."""
-    take = partial(lax.dynamic_index_in_dim, index=place, axis=0, keepdims=False, allow_negative_indices=False)
-    return jax.tree.map(take, stack)
-
-
-def _split(module: ModuleT) -> tuple[nnx.GraphDef[ModuleT], dict[str, Weight]]:
-    """A module's structure, and the descriptions of its weights by dotted name."""
-    graph, state = nnx.split(module)
-    return graph, traverse_util.flatten_dict(nnx.to_pure_dict(state), sep=".")
-
-
-def _bind(graph: nnx.GraphDef[ModuleT], params: Params) -> ModuleT:
-    """The module with arrays for its weights, ready to call."""
-    return nnx.merge(graph, traverse_util.unflatten_dict(params, sep="."))
-
-
-def _layer_params(params: Params) -> Params:
-    return {name.removeprefix("layers."): value for name, value in params.items() if name.startswith("layers.")}
-
-
-def _on_device(params: Params) -> Params:
-    """Brings over the weights that are kept in host memory."""
-    device = jax.memory.Space.Device
-    return {
-        name: value if jax.typeof(value).memory_space == device else jax.device_put(value, device)
-        for name, value in params.items()
-    }
+        return self.layout.constrain(soft_capped(logits, self.arch.logit_cap), "tokens", "vocab")

@@ -89,9 +89,10 @@ class Footprint:
         """The working arrays of one layer's backward pass. Norms and rotations work in float32."""
         arch = self.arch
         itemsize = self.itemsize
-        query_width = arch.heads * arch.head_dim / self.tensor_shards
-        key_width = arch.kv_heads * arch.head_dim / self.tensor_shards
-        mlp_width = arch.mlp_width / self.tensor_shards
+        layer = arch.layer_specs[-1]
+        query_width = layer.mixer.query_width / self.tensor_shards
+        key_width = layer.mixer.key_value_width / 2 / self.tensor_shards
+        mlp_width = layer.feed_forward.width / self.tensor_shards
         total = tokens * (arch.residual_width * (itemsize + 4) + query_width * (4 * itemsize + 8))
         total += 4 * itemsize * key_width * tokens * (self.layout.context - 1)
         if not arch.experts:
@@ -125,7 +126,9 @@ class Footprint:
             return 3 * self.layer_inputs(tokens) / arch.layers  # on their way to or from the host
         kept = self.layer_inputs(tokens)
         if remat in ("attention", "none"):
-            kept += arch.layers * tokens * arch.heads // self.tensor_shards * (arch.head_dim * self._stack_itemsize + 4)
+            mixers = [layer.mixer for layer in arch.layer_specs]
+            per_token = sum(mixer.output_width * self._stack_itemsize + 4 * mixer.heads for mixer in mixers)
+            kept += tokens * per_token // self.tensor_shards
         if remat == "none":
             shapes = [self._shard_shape(weight, whole=True) for weight in self._projections if not weight.adapter]
             # The output of a dense MLP goes only into the next layer's input.

@@ -9,7 +9,7 @@ from jaxrl.models.transformer import Transformer
 from jaxrl.planning.footprint import Footprint
 from jaxrl.planning.hardware import GPUS_PER_NODE, Hardware
 from jaxrl.telemetry.chips import CHIPS
-from jaxrl.telemetry.utilization import head_flops, layer_flops
+from jaxrl.telemetry.utilization import head_flops, projection_flops, scored_attention_flops
 
 _EFFICIENCY = 0.6  # of large matmuls
 _CPU_FLOPS = 1e11
@@ -50,12 +50,12 @@ def _micro_batch_flops(model: Transformer, packing: PackingSpec, remat: str) -> 
     """One device's arithmetic for a micro-batch, with what rematerialisation repeats."""
     arch = model.arch
     tokens = packing.row_length // model.layout.context
-    keys = model.family.keys_scored(packing.row_length, packing.longest_sequence)
-    attention = layer_flops(model, 0, tokens * keys)
-    even_experts = 6.0 * tokens * arch.layers * arch.top_k * 3 * arch.width * arch.mlp_width
+    attention = tokens * scored_attention_flops(model, packing.row_length, packing.longest_sequence)
+    routed_width = sum(layer.feed_forward.top_k * layer.feed_forward.width for layer in arch.layer_specs)
+    even_experts = 6.0 * tokens * 3 * arch.width * routed_width
     imbalance = _expert_imbalance(model)
     experts = (1 + imbalance) * even_experts
-    projections = layer_flops(model, tokens, 0) + imbalance * even_experts
+    projections = projection_flops(model, tokens) + imbalance * even_experts
     repeated = {"none": experts, "attention": projections}.get(remat, projections + attention) / 3
     return (projections + attention + repeated + head_flops(model, tokens)) / model.layout.shards("heads")
 
@@ -81,7 +81,8 @@ def _layer_collective_seconds(
             link = min(link, _BETWEEN_NODES)
         return values * footprint.itemsize * (1 - 1 / devices) / link
 
-    keys_and_values = 2 * packing.row_length * arch.kv_heads * arch.head_dim / tensor
+    key_value_width = sum(layer.mixer.key_value_width for layer in arch.layer_specs) / arch.layers
+    keys_and_values = packing.row_length * key_value_width / tensor
     routed = 2 * (1 + _expert_imbalance(model)) * tokens * arch.top_k * arch.width
     return (
         collective(footprint.dense_per_layer, layout.shards("embed"), devices_per_replica)

@@ -1,9 +1,14 @@
 """Model FLOPs utilisation (MFU): the arithmetic that a step's updates need, over what the devices could do."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from jaxtyping import Int
 
 from jaxrl.learner.packing import Batch
+from jaxrl.models.architecture import MixerSpec
 from jaxrl.models.transformer import Transformer
 from jaxrl.telemetry.chips import chip_of
 
@@ -31,12 +36,12 @@ def seconds_at_peak(
         positions = micro.rows.positions[micro.real]
         flops += head_flops(model, int(micro.loss_mask.sum()))
         for learner in filter(None, (model, critic)):
-            flops += layer_flops(learner, len(positions), learner.family.keys_seen(positions))
+            flops += projection_flops(learner, len(positions)) + attention_flops(learner, positions)
     return epochs * flops / (devices.size * peak * 1e12)
 
 
-def layer_flops(model: Transformer, tokens: float, pairs: float) -> float:
-    """Counts the layers' forward and backward work, for `tokens` that attend to `pairs` keys in all."""
+def projection_flops(model: Transformer, tokens: float) -> float:
+    """Counts the forward and backward work of the layers' matrices."""
     arch = model.arch
     per_token = 0.0
     for name, weight in model.weights.items():
@@ -44,7 +49,32 @@ def layer_flops(model: Transformer, tokens: float, pairs: float) -> float:
             used = arch.top_k / arch.experts if "experts" in weight.axes else 1
             # Two for the product and two for the input's gradient. A frozen weight needs no gradient of its own.
             per_token += (6 if model.is_trained(name) else 4) * used * math.prod(weight.shape)
-    return tokens * per_token + 12 * pairs * arch.layers * arch.heads * arch.head_dim
+    return tokens * per_token
+
+
+def attention_flops(model: Transformer, positions: Int[np.ndarray, " tokens"]) -> float:
+    """Counts the forward and backward work of attention that tokens at these positions need."""
+    return sum(
+        layers * _mixer_flops(mixer, len(positions), mixer.keys_seen(positions)) for mixer, layers in _mixers(model)
+    )
+
+
+def scored_attention_flops(model: Transformer, row_length: int, sequence_length: int) -> float:
+    """Counts what the kernels of all layers do for an average token, forward and backward, masked keys included."""
+    return sum(
+        layers * _mixer_flops(mixer, 1, mixer.keys_scored(row_length, sequence_length, model.layout))
+        for mixer, layers in _mixers(model)
+    )
+
+
+def _mixers(model: Transformer) -> Iterable[tuple[MixerSpec, int]]:
+    """Each distinct mixer, and how many layers have it."""
+    return Counter(layer.mixer for layer in model.arch.layer_specs).items()
+
+
+def _mixer_flops(mixer: MixerSpec, tokens: int, pairs: float) -> float:
+    # A token goes over a recurrent state three times: to read it by its key, to write, and to read it by its query.
+    return 6 * (pairs * (mixer.query_width + mixer.output_width) + 3 * tokens * mixer.state_width)
 
 
 def head_flops(model: Transformer, targets: float) -> float:

@@ -1,23 +1,28 @@
-"""The supported families of models, by the `model_type` in their `config.json`."""
+"""The supported families of models. Every `Family` in this package is found, by its `model_types`."""
 
+import copy
+import importlib
+import pkgutil
 from collections.abc import Mapping
+from typing import Any
 
 from jaxrl.errors import UserError
 from jaxrl.models.architecture import Architecture
-from jaxrl.models.families.deepseek_v4.family import DeepseekV4
-from jaxrl.models.families.llama import Llama
-from jaxrl.models.families.qwen2 import Qwen2
-from jaxrl.models.families.qwen3 import Qwen3
-from jaxrl.models.families.qwen3_moe import Qwen3Moe
+from jaxrl.models.checkpoints.quantisation import check_quantisation
 from jaxrl.models.family import Family
+from jaxrl.models.hf_config import unsupported
 
-FAMILIES: dict[str, type[Family]] = {
-    "llama": Llama,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "qwen3_moe": Qwen3Moe,
-    "deepseek_v4": DeepseekV4,
-}
+
+def _find_families() -> dict[str, type[Family]]:
+    found: dict[str, type[Family]] = {}
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        for member in vars(importlib.import_module(module.name)).values():
+            if isinstance(member, type) and issubclass(member, Family) and "model_types" in vars(member):
+                found |= dict.fromkeys(member.model_types, member)
+    return dict(sorted(found.items()))
+
+
+FAMILIES = _find_families()
 
 
 def family_named(model_type: object) -> type[Family]:
@@ -31,13 +36,32 @@ def read_architecture(config: Mapping[str, object]) -> Architecture:
     from transformers import AutoConfig  # slow to import; it fills in each family's defaults and older spellings
 
     family = family_named(config.get("model_type"))
-    family.fp8_block(config)  # refuses an unknown quantisation, by name, before transformers meets it
+    check_quantisation(config)  # refuses an unknown one, by name, before transformers meets it
+    text = copy.deepcopy(_text_config(family, config))  # transformers changes what it is given
     try:
-        hf = AutoConfig.for_model(**config)
+        hf = AutoConfig.for_model(**text)
     except Exception as error:  # its validators share no narrower class
         cause = f"it has the unknown value {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
         raise UserError(f"The model's config.json is not valid: {cause}") from error
     for feature, is_present in family.unsupported_features(hf).items():
         if is_present:
-            raise UserError(f"Unsupported model: it has {feature}.")
+            raise unsupported(feature)
     return family.read_architecture(hf)
+
+
+def _text_config(family: type[Family], config: Mapping[str, Any]) -> dict[str, Any]:
+    """The text model's part of a config, under the `model_type` that transformers knows it by."""
+    name = family.model_types[0]
+    text_type = f"{name}_text"
+    if text_type not in family.model_types:
+        return {**config, "model_type": name}
+    if config["model_type"] == text_type:
+        return dict(config)
+    text = config.get("text_config")
+    if not isinstance(text, Mapping):
+        raise UserError(f"The model's config.json has no text_config. A text model's model_type is {text_type!r}.")
+    if text.get("model_type", text_type) != text_type:
+        raise unsupported(f"a text_config whose model_type is {text['model_type']!r}, not {text_type!r}")
+    # The head belongs to the outer model.
+    tied = config.get("tie_word_embeddings")
+    return {**text, "model_type": text_type} | ({} if tied is None else {"tie_word_embeddings": tied})

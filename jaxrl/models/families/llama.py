@@ -1,21 +1,14 @@
 """Llama, and the models that share its config, such as SmolLM2."""
 
-import dataclasses
-from typing import TYPE_CHECKING
-
-from jaxrl.models.architecture import Architecture
-from jaxrl.models.families.standard import Standard
-
-if TYPE_CHECKING:
-    import transformers
+from jaxrl.models.architecture import LayerSpec
+from jaxrl.models.family import Family
+from jaxrl.models.hf_config import HFConfig, read_attention, read_mlp
 
 
-class Llama(Standard):
+class Llama(Family):
+    model_types = ("llama",)
+
     @classmethod
-    def read_architecture(cls, hf: "transformers.PreTrainedConfig") -> Architecture:
-        return dataclasses.replace(
-            super().read_architecture(hf),
-            qkv_bias=hf.attention_bias,
-            out_bias=hf.attention_bias,
-            mlp_bias=hf.mlp_bias,
-        )
+    def read_layer(cls, hf: HFConfig, number: int) -> LayerSpec:
+        attention = read_attention(hf, number, qkv_bias=hf.attention_bias, out_bias=hf.attention_bias)
+        return LayerSpec(attention, read_mlp(hf, bias=hf.mlp_bias))

@@ -1,16 +1,13 @@
 """Qwen2 and Qwen2.5, which have biases on their queries, keys and values."""
 
-import dataclasses
-from typing import TYPE_CHECKING
-
-from jaxrl.models.architecture import Architecture
-from jaxrl.models.families.standard import Standard
-
-if TYPE_CHECKING:
-    import transformers
+from jaxrl.models.architecture import LayerSpec
+from jaxrl.models.family import Family
+from jaxrl.models.hf_config import HFConfig, read_attention, read_mlp
 
 
-class Qwen2(Standard):
+class Qwen2(Family):
+    model_types = ("qwen2",)
+
     @classmethod
-    def read_architecture(cls, hf: "transformers.PreTrainedConfig") -> Architecture:
-        return dataclasses.replace(super().read_architecture(hf), qkv_bias=True)
+    def read_layer(cls, hf: HFConfig, number: int) -> LayerSpec:
+        return LayerSpec(read_attention(hf, number, qkv_bias=True), read_mlp(hf))

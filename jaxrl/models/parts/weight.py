@@ -7,6 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxrl.config import ModelConfig
+from jaxrl.models.checkpoints.fused import Slot
 from jaxrl.parallel.sharding import Axes
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
@@ -25,6 +26,7 @@ class Weight:
     integer: bool = False  # a table of experts: int32 whatever the compute type
     layers: tuple[int, ...] = ()  # the layers in its stack, if only some have it
     stored: str = ""  # its name in checkpoints, where that does not follow from ours
+    slot: Slot | None = None  # its place in a fused tensor
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jaxtyping import Array, Int
 
 from jaxrl.models.architecture import Architecture
-from jaxrl.models.transformer import Params, Transformer, UnstackedParams, layer_of
+from jaxrl.models.stacks import layer_of
+from jaxrl.models.transformer import Params, Transformer, UnstackedParams
 from jaxrl.parallel.mesh import AXES
 from jaxrl.parallel.sharding import RULES, Layout, gathered
 
@@ -72,16 +73,22 @@ class WeightCopier:
         in_layers = {name: weight for layer in wanted.layers for name, weight in layer.items()}
         self._wanted = wanted.embedding_and_head | in_layers
         self._copy_embedding_and_head = jax.jit(self._cast, out_shardings=_shardings(wanted.embedding_and_head))
-        self._copy_layer = jax.jit(self._cast_layer, out_shardings=_shardings(in_layers))
+        self._copy_layer = {
+            stack: jax.jit(
+                self._cast_layer, out_shardings=_shardings({name: in_layers[name] for name in stack.weights})
+            )
+            for stack in trainer.stacks
+        }
 
     def copy(self, params: Params) -> UnstackedParams:
-        stacks = {name: value for name, value in params.items() if name.startswith("layers.")}
-        outside_layers = {name: value for name, value in params.items() if name not in stacks}
+        outside_layers = {name: value for name, value in params.items() if not name.startswith("layers.")}
         embedding_and_head = self._copy_embedding_and_head(outside_layers)
         layers = []
         for layer in range(self._trainer.arch.layers):
             places = self._trainer.places_in_stacks(layer)
-            copied = self._copy_layer(stacks, {name: places.get(name, 0) for name in stacks})
+            stack = self._trainer.stack_of(layer)
+            stacked = {name: params[name] for name in stack.weights}
+            copied = self._copy_layer[stack](stacked, {name: places.get(name, 0) for name in stacked})
             layers.append({name: copied[name] for name in places})
         return UnstackedParams(embedding_and_head, layers)
 

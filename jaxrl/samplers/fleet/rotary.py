@@ -6,7 +6,19 @@ In bfloat16 their effect can be too close to rounding for a probe to be sure of.
 import math
 from typing import Any
 
+from jaxrl.models.architecture import Architecture
+from jaxrl.models.hf_config import FULL, SLIDING
+
 _REMEDY = "docs/sglang.md has the flag that corrects it"
+
+
+def tables_difference(rope: dict[str, Any], arch: Architecture) -> str:
+    """`rotary_difference` for a whole model, whose `rope_parameters` may have a table for each kind of layer."""
+    for mixer in arch.mixers:
+        table = rope.get(SLIDING if mixer.window else FULL, rope)
+        if mixer.rope and table and (difference := rotary_difference(table, mixer.rope.gain)):
+            return difference
+    return ""
 
 
 def rotary_difference(rope: dict[str, Any], gain: float) -> str:

@@ -18,12 +18,12 @@ class RouteReader:
     layers: int
     top_k: int
     experts: int
-    unrecorded: tuple[int, ...] = ()  # layers that take their experts from a table, for which SGLang sends zeros
+    unrecorded: tuple[int, ...] = ()  # layers that are dense or take their experts from a table. SGLang sends zeros
 
     @staticmethod
     def of(arch: Architecture) -> "RouteReader":
-        hashed = getattr(arch, "hashed", ())
-        return RouteReader(arch.layers, arch.top_k, arch.experts, tuple(np.flatnonzero(hashed).tolist()))
+        unrecorded = [number for number, layer in enumerate(arch.layer_specs) if not layer.feed_forward.records_routes]
+        return RouteReader(arch.layers, arch.top_k, arch.experts, tuple(unrecorded))
 
     def read(self, request: Request, reply: Reply) -> Integer[np.ndarray, "positions layers top_k"] | None:
         """The routes of the positions that `request` asked for, or None if `reply` does not have them all.

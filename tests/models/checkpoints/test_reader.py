@@ -28,9 +28,9 @@ def test_each_device_reads_only_its_own_shard(tiny_moe_folder, monkeypatch):
     [
         ({"model_type": "gpt2"}, "Unsupported architecture 'gpt2'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantis"),
-        ({"use_sliding_window": True, "max_window_layers": 1}, "sliding-window"),
+        ({"use_sliding_window": True, "max_window_layers": 1}, "sliding_attention in layer_types"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"rope_scaling": {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [1.0] * 8}}, "longrope"),
+        ({"rope_scaling": {"rope_type": "spiral"}}, "spiral"),
         ({"num_attention_heads": "many"}, "config.json"),
     ],
 )

@@ -1,4 +1,4 @@
-"""A made-up family, added as a real one is: a class of its own, and a line in the table of families."""
+"""A made-up family, added as a real one is, with a class of its own."""
 
 import dataclasses
 import json
@@ -14,9 +14,11 @@ from safetensors.numpy import load_file
 import jaxrl
 from jaxrl.errors import UserError
 from jaxrl.flags import load_config
+from jaxrl.models.architecture import LayerSpec
 from jaxrl.models.checkpoints.reader import HFCheckpoint
 from jaxrl.models.families import FAMILIES, read_architecture
-from jaxrl.models.families.standard import Standard
+from jaxrl.models.family import Family
+from jaxrl.models.hf_config import read_attention, read_mlp
 from jaxrl.models.parts.embedding import EmbeddingAndHead
 from jaxrl.models.parts.weight import param
 from jaxrl.planning.command import plan
@@ -39,9 +41,10 @@ class GainedEmbedding(EmbeddingAndHead):
         return super().embed(tokens, layout) * (1 + self.gain.get_value()).astype(layout.dtype)
 
 
-class Wombat(Standard):
+class Wombat(Family):
     """Has a learned gain on its embedding, and its own tensor names, refusal and rules for export."""
 
+    model_types = ("wombat",)
     export_config: ClassVar = {"burrows": 0}
     exports_precise_weights_in_float32 = True
 
@@ -50,8 +53,8 @@ class Wombat(Standard):
         return super().unsupported_features(hf) | {"more than one burrow": hf.burrows > 1}
 
     @classmethod
-    def read_architecture(cls, hf):
-        return dataclasses.replace(super().read_architecture(hf), qk_norm=True)
+    def read_layer(cls, hf, number):
+        return LayerSpec(read_attention(hf, number, qk_norm="head"), read_mlp(hf))
 
     def embedding_and_head(self):
         return GainedEmbedding(self.arch)

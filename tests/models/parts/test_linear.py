@@ -4,7 +4,7 @@ from jaxrl.config import ModelConfig
 from jaxrl.errors import UserError
 from jaxrl.models.parts.weight import Lora
 from jaxrl.models.transformer import Transformer
-from tests import tiny, tiny_deepseek
+from tests import tiny, tiny_deepseek, tiny_families
 
 
 def adapted(base, *modules):
@@ -22,6 +22,11 @@ def test_adapters_go_to_the_modules_whose_paths_end_with_a_name():
 def test_a_name_that_matches_no_projection_is_refused_with_the_choices(name):
     with pytest.raises(UserError, match=rf"model.lora_modules has '{name}'.*mlp.down_proj, .*self_attn.v_proj"):
         adapted(tiny.model(), "q_proj", name)
+
+
+def test_a_fused_modules_name_stands_for_its_parts_in_the_layers_that_have_it():
+    found = adapted(tiny_families.model("qwen3_5"), "in_proj_qkv", "o_proj")
+    assert found == {*(f"from0.linear_attn.in_proj_{part}" for part in "qkv"), "from1.self_attn.o_proj"}
 
 
 def test_a_projection_that_no_gradient_reaches_gets_no_adapter():

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxrl.models.architecture import Architecture
-from jaxrl.parallel.mesh import Dimension, Dimensions
 
 # The kinds of layer. Each attends to a sliding window, and the last two also to entries that pool blocks of tokens.
 WINDOW = "sliding_attention"
@@ -33,9 +32,11 @@ class Compression(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class V4Architecture(Architecture):
-    kinds: tuple[str, ...]  # of each layer
-    hashed: tuple[bool, ...]  # whether each layer takes its experts from a table of tokens
+class AttentionSizes:
+    """What the attention of all layers has in common."""
+
+    heads: int
+    head_dim: int
     window: int
     query_rank: int
     groups: int  # of heads, in the output projection
@@ -45,22 +46,9 @@ class V4Architecture(Architecture):
     index: Compression  # makes the indexer's keys
     index_heads: int
     index_top_k: int  # entries that a query of a CSA layer attends to
-    compressed_frequencies: tuple[float, ...]  # of the rotary embedding in CSA and HCA layers
-    streams: int  # of the residual
-    sinkhorn_rounds: int
-    stream_eps: float
-    gate_sum: float  # of a token's routed experts
-
-    @property
-    def residual_width(self) -> int:
-        return self.streams * self.width
-
-    def attention_dimensions(self) -> Dimensions:
-        return {
-            "number of output groups": Dimension("heads", self.groups),
-            "query rank": Dimension("embed", self.query_rank),
-            "width of an output group": Dimension("embed", self.heads * self.head_dim // self.groups),
-        }
+    window_frequencies: tuple[float, ...]  # of the rotary embedding in layers with only a window
+    compressed_frequencies: tuple[float, ...]  # in CSA and HCA layers
+    kinds: tuple[str, ...]  # of each layer
 
     def layers_of(self, kind: str) -> tuple[int, ...]:
         return tuple(layer for layer, found in enumerate(self.kinds) if found == kind)
@@ -68,3 +56,15 @@ class V4Architecture(Architecture):
     def compressions(self, *kinds: str) -> list[Compression]:
         """The compressors that layers of these kinds have."""
         return [compression for compression in (self.csa, self.hca, self.index) if compression.kind in kinds]
+
+
+@dataclass(frozen=True, kw_only=True)
+class V4Architecture(Architecture):
+    attention: AttentionSizes
+    streams: int  # of the residual
+    sinkhorn_rounds: int
+    stream_eps: float
+
+    @property
+    def residual_width(self) -> int:
+        return self.streams * self.width

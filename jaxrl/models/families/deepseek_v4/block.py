@@ -1,50 +1,35 @@
 """DeepSeek-V4's layer, and what comes before and after the layers."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxrl.models.architecture import LayerSpec
 from jaxrl.models.families.deepseek_v4.architecture import V4Architecture
-from jaxrl.models.families.deepseek_v4.attention import Attention
-from jaxrl.models.families.deepseek_v4.history import History
-from jaxrl.models.families.deepseek_v4.moe import MixtureOfExperts
 from jaxrl.models.families.deepseek_v4.streams import HyperConnection, StreamMerge, Streams
-from jaxrl.models.family import LayerNumber, LayerOutput
+from jaxrl.models.parts.call import LayerCall
 from jaxrl.models.parts.embedding import EmbeddingAndHead
-from jaxrl.models.parts.moe import Routes
-from jaxrl.models.parts.norms import RMSNorm
+from jaxrl.models.parts.norms import model_norm
 from jaxrl.parallel.sharding import Layout
 
 
 class Block(nnx.Module):
     """One layer: attention and then a mixture of experts, each inside a hyper-connection."""
 
-    def __init__(self, arch: V4Architecture) -> None:
+    def __init__(self, arch: V4Architecture, layer: LayerSpec) -> None:
         self.attn_hc = HyperConnection(arch)
-        self.input_layernorm = RMSNorm(arch.width, arch.norm_eps)
-        self.self_attn = Attention(arch)
+        self.input_layernorm = model_norm(arch)
+        self.self_attn = layer.mixer.build(arch)
         self.ffn_hc = HyperConnection(arch)
-        self.post_attention_layernorm = RMSNorm(arch.width, arch.norm_eps)
-        self.mlp = MixtureOfExperts(arch)
+        self.post_attention_layernorm = model_norm(arch)
+        self.mlp = layer.feed_forward.build(arch)
 
-    def __call__(
-        self,
-        streams: Streams,
-        tokens: Int[Array, " tokens"],
-        positions: Int[Array, " tokens"],
-        layer: LayerNumber,
-        new_history: Callable[[], History],
-        routes: Routes | None,
-        layout: Layout,
-    ) -> LayerOutput:
+    def __call__(self, streams: Streams, call: LayerCall) -> Streams:
+        layout = call.layout
         x, gate_logits = self.attn_hc(streams, layout)
-        attended, cache = self.self_attn(self.input_layernorm(x), positions, layer, new_history, layout)
-        streams = self.attn_hc.add(streams, attended, gate_logits, layout)
+        streams = self.attn_hc.add(streams, self.self_attn(self.input_layernorm(x), call), gate_logits, layout)
         x, gate_logits = self.ffn_hc(streams, layout)
-        output, routes = self.mlp(self.post_attention_layernorm(x), tokens, layer, routes, layout)
-        return self.ffn_hc.add(streams, output, gate_logits, layout), cache, routes
+        return self.ffn_hc.add(streams, self.mlp(self.post_attention_layernorm(x), call), gate_logits, layout)
 
 
 class V4EmbeddingAndHead(EmbeddingAndHead):

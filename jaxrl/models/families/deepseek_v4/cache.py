@@ -13,23 +13,24 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.kernels.entries import best_places, index_scores
-from jaxrl.kernels.paged.types import CacheArray, CacheSize, LayerCache, PagedBatch, page_to_write, span_of_slots
+from jaxrl.kernels.paged.rings import read_ring, write_ring
+from jaxrl.kernels.paged.types import CacheArray, CacheSize, LayerCache, PagedBatch, page_to_write
 from jaxrl.kernels.sparse import Entries, attend_groups
-from jaxrl.models.families.deepseek_v4.architecture import Compression, V4Architecture
+from jaxrl.models.families.deepseek_v4.architecture import AttentionSizes, Compression
 from jaxrl.models.families.deepseek_v4.history import History
 from jaxrl.parallel.sharding import Layout, Result, spec
 
 _QUERIES_PER_TILE = 64  # each query gathers its own keys, so this bounds the scratch
 
 
-def describe_layer(arch: V4Architecture, kind: str, size: CacheSize, layout: Layout) -> dict[str, CacheArray]:
+def describe_layer(sizes: AttentionSizes, kind: str, size: CacheSize, layout: Layout) -> dict[str, CacheArray]:
     """The arrays that a layer of this kind keeps for the sampler."""
 
     def ring(length: int, width: int) -> CacheArray:
         return CacheArray((size.states, length, width), ("states", None, None), layout.dtype)
 
-    arrays = {"window": ring(arch.window, arch.head_dim)}
-    for compression in arch.compressions(kind):
+    arrays = {"window": ring(sizes.window, sizes.head_dim)}
+    for compression in sizes.compressions(kind):
         entries = (size.pages, size.page_size // compression.ratio, compression.width)
         arrays[f"{compression.name}.tokens"] = ring(compression.span, compression.token_width)
         arrays[f"{compression.name}.entries"] = CacheArray(entries, ("pages", None, None), layout.dtype)
@@ -39,10 +40,8 @@ def describe_layer(arch: V4Architecture, kind: str, size: CacheSize, layout: Lay
 class CachedHistory(History):
     """Finds earlier tokens in prefill and decoding alike: in the batch, or else in their sequence's rings and pages."""
 
-    cache: LayerCache
-
-    def __init__(self, arch: V4Architecture, batch: PagedBatch, cache: LayerCache, layout: Layout) -> None:
-        self.arch = arch
+    def __init__(self, sizes: AttentionSizes, batch: PagedBatch, cache: LayerCache, layout: Layout) -> None:
+        self.sizes = sizes
         self.batch = batch
         self.positions = batch.positions
         self.cache = dict(cache)
@@ -54,7 +53,7 @@ class CachedHistory(History):
         def on_device(batch: PagedBatch, ring: Array, projected: Array) -> tuple[Array, Array, Array]:
             ends, _ = _block_ends(batch, compression.ratio)
             starts = batch.positions[ends] + 1 - compression.ratio
-            return _recent(batch, ring, projected, ends), starts, _write_ring(batch, ring, projected)
+            return read_ring(batch, ring, projected, ends), starts, write_ring(batch, ring, projected)
 
         name = f"{compression.name}.tokens"
         blocks, starts, self.cache[name] = self._by_shard(on_device)(self.cache[name], projected)
@@ -79,10 +78,10 @@ class CachedHistory(History):
     ) -> Int[Array, "tokens top_k"]:
         def on_device(batch: PagedBatch, queries: Array, weights: Array, pages: Array) -> Array:
             def tile(tokens: Array) -> Array:
-                keys, visible = _all_entries(batch, pages, self.arch.index.ratio, tokens)
+                keys, visible = _all_entries(batch, pages, self.sizes.index.ratio, tokens)
                 places = jnp.where(visible, jnp.arange(keys.shape[1]), -1)
                 scores = index_scores(queries[tokens], weights[tokens], keys)
-                return best_places(scores, places, self.arch.index_top_k)[1]
+                return best_places(scores, places, self.sizes.index_top_k)[1]
 
             return _in_tiles(tile, len(queries))
 
@@ -107,15 +106,15 @@ class CachedHistory(History):
             chosen: Array | None,
         ) -> tuple[Array, Array]:
             def tile(tokens: Array) -> Array:
-                behind = jnp.arange(self.arch.window)[::-1]
-                groups = [(_recent(batch, ring, kv, tokens), behind <= batch.positions[tokens, None])]
+                behind = jnp.arange(self.sizes.window)[::-1]
+                groups = [(read_ring(batch, ring, kv, tokens), behind <= batch.positions[tokens, None])]
                 if pages is not None and chosen is not None:
                     groups.append(_chosen_entries(batch, pages, chosen[tokens], tokens))
                 elif pages is not None:
                     groups.append(_all_entries(batch, pages, ratio, tokens))
                 return attend_groups(queries[tokens], sinks, groups)
 
-            return _in_tiles(tile, len(queries)), _write_ring(batch, ring, kv)
+            return _in_tiles(tile, len(queries)), write_ring(batch, ring, kv)
 
         heads = spec("tokens", "heads", None)
         run = self.layout.per_device(on_device, (heads, spec("heads"), *[spec("tokens")] * 5), (heads, spec("tokens")))
@@ -139,33 +138,6 @@ def _block_ends(batch: PagedBatch, ratio: int) -> tuple[Int[Array, " ends"], Boo
     most = min(len(completes), len(completes) // ratio + len(batch.page_tables))
     (ends,) = jnp.nonzero(completes, size=most, fill_value=0)
     return ends, jnp.arange(most) < completes.sum()
-
-
-def _recent(
-    batch: PagedBatch,
-    rings: Float[Array, "states span width"],
-    new: Float[Array, "tokens width"],
-    tokens: Int[Array, " some"],
-) -> Float[Array, "some span width"]:
-    """The `span` values up to and including each of `tokens`. Those from before its sequence's start are arbitrary."""
-    span = rings.shape[1]
-    behind = jnp.arange(span)[::-1]
-    slots = batch.slots[tokens, None]
-    earlier = tokens[:, None] - behind
-    in_batch = (earlier >= 0) & (batch.slots[jnp.maximum(earlier, 0)] == slots)
-    from_ring = rings[batch.states[slots], (batch.positions[tokens, None] - behind) % span]
-    return jnp.where(in_batch[..., None], new[jnp.maximum(earlier, 0)], from_ring)
-
-
-def _write_ring(
-    batch: PagedBatch, rings: Float[Array, "states span width"], new: Float[Array, "tokens width"]
-) -> Float[Array, "states span width"]:
-    """Writes new tokens into their sequences' rings. Of each sequence, only the last `span` are kept."""
-    span = rings.shape[1]
-    _, lengths = span_of_slots(batch)
-    kept = batch.live & (batch.positions >= lengths[batch.slots] - span)
-    states = jnp.where(kept, batch.states[batch.slots], len(rings))
-    return rings.at[states, batch.positions % span].set(new, mode="drop")
 
 
 def _all_entries(

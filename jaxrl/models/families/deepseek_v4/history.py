@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 from jaxrl.kernels.entries import gather_blocks, select_entries
 from jaxrl.kernels.paged.types import LayerCache
 from jaxrl.kernels.sparse import Entries, sparse_attention
-from jaxrl.models.families.deepseek_v4.architecture import Compression, V4Architecture
+from jaxrl.models.families.deepseek_v4.architecture import AttentionSizes, Compression
 from jaxrl.parallel.sharding import Layout
 
 
@@ -15,7 +15,7 @@ class History(ABC):
     """The steps of one layer's attention that look at earlier tokens."""
 
     positions: Int[Array, " tokens"]
-    cache: LayerCache | None  # as the steps so far have left it
+    cache: LayerCache  # as the steps so far have left it
 
     @abstractmethod
     def blocks(
@@ -47,11 +47,11 @@ class History(ABC):
 class PackedHistory(History):
     """Finds earlier tokens in the packed row itself."""
 
-    def __init__(self, arch: V4Architecture, positions: Int[Array, " tokens"], layout: Layout) -> None:
-        self.arch = arch
+    def __init__(self, sizes: AttentionSizes, positions: Int[Array, " tokens"], layout: Layout) -> None:
+        self.sizes = sizes
         self.positions = positions
         self.layout = layout
-        self.cache = None
+        self.cache = {}
 
     def blocks(
         self, compression: Compression, projected: Float[Array, "tokens width"]
@@ -67,8 +67,8 @@ class PackedHistory(History):
         weights: Float[Array, "tokens heads"],
         keys: Float[Array, "entries dim"],
     ) -> Int[Array, "tokens top_k"]:
-        arch = self.arch
-        return select_entries(queries, weights, keys, self.positions, arch.index.ratio, arch.index_top_k, self.layout)
+        sizes = self.sizes
+        return select_entries(queries, weights, keys, self.positions, sizes.index.ratio, sizes.index_top_k, self.layout)
 
     def attend(
         self,
@@ -77,4 +77,4 @@ class PackedHistory(History):
         kv: Float[Array, "tokens dim"],
         entries: Entries | None,
     ) -> Float[Array, "tokens heads dim"]:
-        return sparse_attention(queries, sinks, kv, self.positions, self.arch.window, entries, self.layout)
+        return sparse_attention(queries, sinks, kv, self.positions, self.sizes.window, entries, self.layout)

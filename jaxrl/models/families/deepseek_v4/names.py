@@ -38,6 +38,19 @@ _RENAMES = (
     (".up_proj.", ".w3."),
     (".weight_scale_inv", ".scale"),
 )
+# Back from DeepSeek's names, for the projections that can take an adapter.
+_MODULES = (
+    (".attn.", ".self_attn."),
+    (".ffn.", ".mlp."),
+    (".wgate.", ".gate_proj."),
+    (".wq_a.", ".q_a_proj."),
+    (".wq_b.", ".q_b_proj."),
+    (".wkv.", ".kv_proj."),
+    (".wo_b.", ".o_b_proj."),
+    (".w1.", ".gate_proj."),
+    (".w2.", ".down_proj."),
+    (".w3.", ".up_proj."),
+)
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_scale_inv)?")
 
 
@@ -47,6 +60,13 @@ def native_name(name: str) -> str:
     for old, new in _RENAMES:
         name = name.replace(old, new)
     return name
+
+
+def transformers_name(native: str) -> str:
+    """The name of a projection's weight in transformers' loaded model."""
+    for old, new in _MODULES:
+        native = native.replace(old, new)
+    return f"model.{native}"
 
 
 def native_tensors(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -48,8 +48,11 @@ def test_size_and_tensor_names(flash):
 
 
 def test_a_query_sees_a_bounded_number_of_keys(flash):
-    assert flash.family.keys_seen(np.array([0])) == 1
-    assert flash.family.keys_seen(np.array([20479])) == pytest.approx(128 + (21 * 512 + 20 * 160) / 43)
+    def in_an_average_layer(position):
+        return np.mean([layer.mixer.keys_seen(np.array([position])) for layer in flash.arch.layer_specs])
+
+    assert in_an_average_layer(0) == 1
+    assert in_an_average_layer(20479) == pytest.approx(128 + (21 * 512 + 20 * 160) / 43)
 
 
 def test_random_weights_route_to_real_experts():
