@@ -40,7 +40,7 @@ def collectives(program: str) -> list[tuple[str, tuple[int, ...], int]]:
 
 def measure(config: Config, devices: int, layers: int | None) -> dict[str, object]:
     arch = architecture_of(config.model.path)
-    arch = dataclasses.replace(arch, layers=layers or arch.layers)
+    arch = dataclasses.replace(arch, layer_specs=arch.layer_specs[:layers])
     model = shapes.build_model(config, arch, jax.devices()[:devices])
     longest = shapes.sampling_limits(config, arch, config.data.max_prompt_tokens).sequence
     spec = sampler_spec(config, model.on(dataclasses.replace(model.layout, platform="tpu")), longest, (0,))
