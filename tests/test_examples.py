@@ -22,7 +22,8 @@ def run_example(name, flags):
 
 
 def short_run(model, run_dir):
-    return [f"--config.model.path={model}", f"--config.run_dir={run_dir}", "--config.steps=2"]
+    """With more than 8 slots, decoding compiles for several widths."""
+    return [f"--config.model.path={model}", f"--config.run_dir={run_dir}", "--config.steps=2", "--config.rollout.slots=8"]
 
 
 def test_a_lambda_rewards_a_list_of_dicts_in_15_lines(tiny_folder, tmp_path, capsys):
@@ -44,7 +45,7 @@ def test_a_plain_function_is_an_episode_with_a_tool(tiny_folder, tmp_path):
 
 def test_reasoning_gym_generates_and_scores_a_mixture(tiny_folder, tmp_path):
     gym = pytest.importorskip("reasoning_gym", reason="needs the examples extra")
-    short = ["--config.eval.max_problems=2", "--config.rollout.max_new_tokens=4", "--config.rollout.slots=8"]
+    short = ["--config.eval.max_problems=2", "--config.rollout.max_new_tokens=4"]
     example = run_example("reasoning_gym_tasks.py", [*short_run(tiny_folder, tmp_path), *short])
     records = tiny_runs.lines(tmp_path / "trajectories/step_000001.jsonl")
     assert {record["task"] for record in records} == {"chain_sum", "leg_counting"}

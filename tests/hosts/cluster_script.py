@@ -64,7 +64,7 @@ class Worker:
         return True
 
 
-async def busy(hosts, seconds="6"):
+async def busy(hosts, seconds="4"):
     """Short commands of uneven length, without a break."""
     random, end, commands = np.random.default_rng(0), time.monotonic() + float(seconds), 0
     while time.monotonic() < end:

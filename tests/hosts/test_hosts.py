@@ -1,16 +1,13 @@
 """Two real processes on loopback."""
 
 import json
-import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 
 import pytest
 
-from tests import tiny, tiny_runs
+from tests import forks, tiny, tiny_runs
 
 pytestmark = pytest.mark.slow
 
@@ -24,8 +21,14 @@ OPTIONS = {
 }
 
 
+@pytest.fixture(scope="module")
+def fork():
+    with forks.forking() as start:
+        yield start
+
+
 @pytest.fixture
-def start_hosts(tiny_moe_folder, task, tmp_path):
+def start_hosts(fork, tiny_moe_folder, task, tmp_path):
     started = []
 
     def start(indices=(0, 1), **changes):
@@ -40,7 +43,7 @@ def start_hosts(tiny_moe_folder, task, tmp_path):
             flags = tiny_runs.flags(
                 tiny_moe_folder, task, tmp_path / "two", hosts__index=index, **OPTIONS | hosts | changes
             )
-            started.append(tiny_runs.start(flags, devices=2))
+            started.append(fork(flags, devices=2))
         return started[-len(indices) :]
 
     yield start
@@ -48,7 +51,7 @@ def start_hosts(tiny_moe_folder, task, tmp_path):
         process.kill()
 
 
-def test_two_hosts_train_stall_stop_die_and_resume_to_the_result_of_one(start_hosts, tiny_moe_folder, task, tmp_path):
+def test_two_hosts_train_stall_stop_die_and_resume_to_the_result_of_one(fork, start_hosts, tiny_moe_folder, task, tmp_path):
     def reach(step, process):
         tiny_runs.wait_until((two / "trajectories" / f"step_{step:06d}.jsonl").exists, process)
 
@@ -56,18 +59,19 @@ def test_two_hosts_train_stall_stop_die_and_resume_to_the_result_of_one(start_ho
         return len(list((two / "trajectories").glob("step*")))
 
     one, two, steps = tmp_path / "one", tmp_path / "two", 10
-    leader, follower = start_hosts(steps=steps, hosts__timeout=20)
-    tiny_runs.wait_until((two / "checkpoints" / "2").exists, leader)
+    leader, follower = start_hosts(steps=steps)
+    reach(1, leader)
+    follower.send_signal(signal.SIGTERM)
+    assert all("Stopped after step" in tiny_runs.finish(process, 143) for process in (leader, follower))
+
+    # With all programs in the cache, a short time-out raises no false alarm.
+    done = logged()
+    leader, follower = start_hosts(steps=steps, hosts__timeout=10)
+    reach(done + 2, leader)
     follower.send_signal(signal.SIGSTOP)
     message = tiny_runs.finish(leader, 1).partition("Error: ")[2]
     assert "Host 1" in message and "hosts.timeout" in message
     follower.kill()
-
-    done = logged()
-    leader, follower = start_hosts(steps=steps)
-    reach(done + 1, leader)
-    follower.send_signal(signal.SIGTERM)
-    assert all("Stopped after step" in tiny_runs.finish(process, 143) for process in (leader, follower))
 
     done = logged()
     leader, follower = start_hosts(steps=steps)
@@ -79,7 +83,7 @@ def test_two_hosts_train_stall_stop_die_and_resume_to_the_result_of_one(start_ho
 
     for process in start_hosts(steps=steps):
         tiny_runs.finish(process)
-    tiny_runs.finish(tiny_runs.start(tiny_runs.flags(tiny_moe_folder, task, one, steps=steps, **OPTIONS), devices=4))
+    tiny_runs.finish(fork(tiny_runs.flags(tiny_moe_folder, task, one, steps=steps, **OPTIONS), devices=4))
     for got, wanted in zip(tiny_runs.metrics(two), tiny_runs.metrics(one), strict=True):
         assert got == pytest.approx(wanted, rel=1e-3, abs=1e-5)
     tiny.assert_close(tiny_runs.arrays(two, steps), tiny_runs.arrays(one, steps))
@@ -120,14 +124,13 @@ print(json.dumps([run.is_leader, evaluation, jaxrl.train(config)]))
 """
 
 
-def test_one_script_on_both_hosts_runs_its_own_loop_and_then_trains_on(tiny_folder, task, tmp_path):
+def test_one_script_on_both_hosts_runs_its_own_loop_and_then_trains_on(fork, tiny_folder, task, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         hosts = {"hosts__coordinator": f"127.0.0.1:{probe.getsockname()[1]}", "hosts__count": 2}
     hosts["hosts__timeout"] = TIMEOUT
-    options = {"stdout": subprocess.PIPE, "cwd": tiny_runs.ROOT, "env": os.environ | {"JAX_NUM_CPU_DEVICES": "1"}}
-    flags = tiny_runs.flags(tiny_folder, task, tmp_path, steps=2, rollout__slots=16, **hosts)[1:]
-    commands = [[sys.executable, "-c", SCRIPT, *flags, f"--config.hosts.index={index}"] for index in (0, 1)]
-    processes = [subprocess.Popen(command, **options) for command in commands]
+    (script := tmp_path / "script.py").write_text(SCRIPT)
+    flags = tiny_runs.flags(tiny_folder, task, tmp_path / "run", steps=2, rollout__slots=16, **hosts)[1:]
+    processes = [fork([*flags, f"--config.hosts.index={index}"], script=script) for index in (0, 1)]
     try:
         outputs = [process.communicate(timeout=400)[0] for process in processes]
     finally:
@@ -135,6 +138,6 @@ def test_one_script_on_both_hosts_runs_its_own_loop_and_then_trains_on(tiny_fold
             process.kill()
     assert [process.returncode for process in processes] == [0, 0]
     leader, follower = (json.loads(output.splitlines()[-1]) for output in outputs)
-    lines = tiny_runs.lines(tmp_path / "metrics.jsonl")
+    lines = tiny_runs.lines(tmp_path / "run" / "metrics.jsonl")
     assert leader == [True, follower[1], lines] and follower == [False, leader[1], lines]
     assert "eval/accuracy" in leader[1] and [line["groups/kept"] for line in lines[1:]] == [2, 2, 4]
