@@ -37,7 +37,7 @@ def build_model(config: Config, arch: Architecture, devices: Sequence[jax.Device
         if path:
             dimensions |= {f"{role}'s {name}": size for name, size in architecture_of(path).dimensions().items()}
     layout = Layout(build_mesh(config.mesh, dimensions, devices), jnp.dtype(config.model.dtype), devices[0].platform)
-    return Transformer(arch, layout, Lora(config.model.lora_rank, config.model.lora_alpha), config.memory.remat)
+    return Transformer(arch, layout, Lora.of(config.model), config.memory.remat)
 
 
 def packing_spec(config: Config, model: Transformer, longest_prompt: int) -> PackingSpec:
