@@ -29,6 +29,7 @@ from jaxrl.samplers.embedded.engine import Engine
 from jaxrl.samplers.embedded.sampler import EmbeddedSampler
 from jaxrl.samplers.types import Sampling, Sequence
 from jaxrl.telemetry.chips import chip_of
+from jaxrl.telemetry.utilization import attention_flops
 
 QWEN = {
     "model_type": "qwen2",
@@ -74,9 +75,9 @@ def training(
 
     # Useful work only: no recomputation, and only the keys that each query sees.
     micro, in_layers = batch.micro, sum(math.prod(w.shape) for n, w in model.weights.items() if n.startswith("layers."))
-    tokens, pairs = int(micro.real.sum()), int((micro.rows.positions + 1)[micro.real].sum())
+    tokens = int(micro.real.sum())
     flops = 6 * (tokens * in_layers + int(micro.loss_mask.sum()) * arch.vocab * arch.width)
-    flops += 12 * pairs * arch.layers * arch.heads * arch.head_dim
+    flops += attention_flops(model, micro.rows.positions[micro.real])
     taken = np.median(times)
     tflops = flops / taken / 1e12
     mfu = f"{tflops / peak_tflops:.1%}" if peak_tflops else "unknown (give --peak-tflops)"
@@ -100,7 +101,8 @@ def decoding(model: Transformer, config: Config, params: Params, prompt: int, ne
     times, tokens, arch = seconds(lambda: asyncio.run(sample()), repeats), spec.slots * new_tokens, model.arch
     # For each new token, all slots read the weights once, each group its prompt, and each slot its response so far.
     in_weights = new_tokens * sum(math.prod(weight.shape) for weight in model.weights.values())
-    in_cache = tokens * (prompt / GROUP + (new_tokens - 1) / 2) * 2 * arch.layers * arch.kv_heads * arch.head_dim
+    cached_width = sum(layer.mixer.key_value_width for layer in arch.layer_specs)
+    in_cache = tokens * (prompt / GROUP + (new_tokens - 1) / 2) * cached_width
     read, taken = (in_weights + in_cache) * model.layout.dtype.itemsize, np.median(times)
     needed = f"{read / taken / 1e9:,.0f} GB/s of needed reads"
     print(f"decode: {tokens / taken:,.0f} tokens/s in {spec.slots} slots, prefill included; {needed}")

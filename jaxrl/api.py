@@ -34,7 +34,7 @@ def train(config: Config | AppoConfig) -> list[Line]:
     if isinstance(config, AppoConfig):
         return _train_atari(config)
     with _open(config, own_loop=False) as run:
-        while run.step < config.steps:
+        while run.step < run.steps:
             groups = run.collect()
             run.update(groups)
         return run.metrics()

@@ -18,7 +18,7 @@ from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.sequences import cut_off, joined
 from jaxrl.rollout.tool_formats import ToolCall
 from jaxrl.rollout.toolbox import load_tools, run_calls, schemas_of
-from jaxrl.rollout.transcript import read_turn
+from jaxrl.rollout.transcript import read_turn, tokens_of_reply
 from jaxrl.samplers.types import EpisodeFailed, Sampler, Sampling, Sequence
 
 if TYPE_CHECKING:
@@ -89,8 +89,7 @@ class Turns:
     ) -> Sequence:
         """`extend` with `text` as the user's next message, or with messages of any role."""
         messages = _read_messages(text)
-        stop_token = int(sequence.response[-1]) if sequence.ends_with_stop_token else None
-        tokens = self._chat.reply_tokens(messages, after=stop_token)
+        tokens = tokens_of_reply(sequence, messages, self._chat)
         return await self._continue(sequence, tokens, messages, max_new_tokens, temperature, stop)
 
     def prompt_tokens(self, messages: str | Iterable[Message], tools: Tools | None = None) -> np.ndarray:

@@ -75,7 +75,7 @@ def check_resume(old: Description, new: Description, where: epath.Path) -> None:
     changed = changes(old, new)
     refused = [change for key, change in changed.items() if key in _FIXED]
     if old["data_fingerprint"] != new["data_fingerprint"]:
-        causes = [change for key, change in changed.items() if key.startswith("data.") and key != "data.eval"]
+        causes = [change for key, change in changed.items() if _shapes_the_data(key, new["settings"])]
         if old["settings"].get("tasks") or new["settings"].get("tasks"):
             causes = ["the names in `tasks`, or the problems of one"]
         or_tools = ", or its tools' schemas" if "tools" in new["settings"]["rollout.episode_args"] else ""
@@ -88,6 +88,13 @@ def check_resume(old: Description, new: Description, where: epath.Path) -> None:
         )
     for change in changed.values():
         log.info("Changed since the checkpoint: %s", change)
+
+
+def _shapes_the_data(key: str, settings: Settings) -> bool:
+    """In fine-tuning, `data.eval` says whether rows of `data.train` are held out."""
+    if key == "data.eval":
+        return settings["sft.enabled"]
+    return key.startswith("data.") or key in ("sft.enabled", "sft.held_out", "sft.min_reward")
 
 
 def _changed_orders(old_tasks: Settings, new_tasks: Settings) -> list[str]:

@@ -29,6 +29,9 @@ class Display:
         for key in line:
             if key.startswith("eval/") and key.endswith("/accuracy"):
                 _show_evaluation(line, key.removesuffix("accuracy"))
+            elif key.startswith("eval/") and key.endswith("/loss") and line[key] is not None:
+                name = key.removeprefix("eval").removesuffix("/loss").replace("/", " on ")
+                log.info("Evaluation%s at step %d: loss %.4f", name, line["step"], line[key])
 
     def close(self) -> None:
         self._cleanup.close()

@@ -1,5 +1,6 @@
 """Turns groups and updates into what is logged. A new metric goes here, and into the table in docs/runs.md."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -7,15 +8,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxrl.data.supervised.saved_responses import token_fields
+from jaxrl.data.supervised.types import MarkedTokens
 from jaxrl.data.text import text_of
+from jaxrl.data.types import Message, ToolSchema
 from jaxrl.learner.loss import Metrics as UpdateSums
 from jaxrl.learner.packing import Batch
 from jaxrl.rollout.collection import Collection
 from jaxrl.rollout.types import Attempt, Group
+from jaxrl.samplers.types import Sequence as TokenSequence
 from jaxrl.telemetry.metrics import Metrics, Response
 
 if TYPE_CHECKING:  # slow to import
     from transformers import PreTrainedTokenizerBase
+
+_MESSAGE_KEYS = ("role", "content", "reasoning_content", "tool_calls", "tool_call_id")
 
 
 def response_metrics(groups: Sequence[Group]) -> Metrics:
@@ -105,13 +112,14 @@ def update_metrics(batches: Sequence[Batch[np.ndarray]], sums: Sequence[UpdateSu
         "learning_rate": float(batches[0].learning_rate),
         "skipped_updates": sum(not np.isfinite(each["grad_norm"] + each.get("critic/grad_norm", 0)) for each in sums),
         "entropy": updates.per_token("entropy"),
-        "clip_fraction": updates.per_token("clipped") if "clipped" in names else None,
-        "mismatch/mean_logprob_gap": updates.per_token("gap"),
-        "mismatch/max_logprob_gap": max(float(each["max_gap"]) for each in sums) if any_tokens else None,
         "tokens/packed": packed,
         "tokens/padding": 1 - packed / places if places else None,
         "micro_batches": sum(int(batch.count) for batch in batches),
     }
+    if "gap" in names:  # the tokens were sampled
+        metrics["clip_fraction"] = updates.per_token("clipped") if "clipped" in names else None
+        metrics["mismatch/mean_logprob_gap"] = updates.per_token("gap")
+        metrics["mismatch/max_logprob_gap"] = max(float(each["max_gap"]) for each in sums) if any_tokens else None
     for name in names:
         if name.startswith(("mismatch/", "distill/", "objective/")):
             metrics[name] = updates.per_token(name)
@@ -145,7 +153,9 @@ def _critic_metrics(updates: _Updates) -> Metrics:
     }
 
 
-def step_records(collection: Collection, tokenizer: "PreTrainedTokenizerBase", step: int) -> list[Response]:
+def step_records(
+    collection: Collection, tokenizer: "PreTrainedTokenizerBase", step: int, *, with_tokens: bool = False
+) -> list[Response]:
     """Returns the lines of a step's file in `trajectories/`: one for each response that was trained on or dropped."""
     statuses = [
         *(("trained", group) for group in collection.kept),
@@ -156,12 +166,16 @@ def step_records(collection: Collection, tokenizer: "PreTrainedTokenizerBase", s
     ]
     records: list[Response] = []
     for status, group in statuses:
-        records += response_records([group], tokenizer, {"step": step, "status": status})
+        records += response_records([group], tokenizer, {"step": step, "status": status}, with_tokens=with_tokens)
     return records
 
 
 def response_records(
-    groups: Iterable[Group], tokenizer: "PreTrainedTokenizerBase", labels: Mapping[str, object]
+    groups: Iterable[Group],
+    tokenizer: "PreTrainedTokenizerBase",
+    labels: Mapping[str, object],
+    *,
+    with_tokens: bool = False,
 ) -> Iterator[Response]:
     """Yields a record for each of the groups' episodes, starting with `labels`."""
     for group in groups:
@@ -170,7 +184,11 @@ def response_records(
         if problem.task:
             shared["task"] = problem.task
         for sample, attempt in enumerate(group.attempts):
-            yield {**shared, "sample": sample, **_attempt_record(attempt, problem.answer, tokenizer)}
+            record = {**shared, "sample": sample, **_attempt_record(attempt, problem.answer, tokenizer)}
+            record |= _prompt_fields(attempt.trajectory.prompt or problem.messages, problem.tools)
+            if with_tokens:
+                record |= token_fields(map(_marked, attempt.trajectory.sequences), tokenizer)
+            yield record
         for sample, failure in enumerate(group.failures, len(group.attempts)):
             yield {**shared, "sample": sample, "error": failure}
 
@@ -197,6 +215,17 @@ def _attempt_record(attempt: Attempt, answer: str, tokenizer: "PreTrainedTokeniz
     if len(trajectory.sequences) > 1:
         record["sequences"] = [text_of(tokenizer, sequence.response) for sequence in trajectory.sequences]
     return record
+
+
+def _prompt_fields(messages: list[Message], tools: list[ToolSchema]) -> dict[str, object]:
+    """What another chat template needs to render the prompt. A row's further keys, which need not be JSON, stay out."""
+    plain = [{key: message[key] for key in _MESSAGE_KEYS if key in message} for message in messages]
+    return {"prompt_messages": plain} | ({"tools": json.loads(json.dumps(tools, default=str))} if tools else {})
+
+
+def _marked(sequence: TokenSequence) -> MarkedTokens:
+    written = np.concatenate([np.zeros(len(sequence.prompt), bool), sequence.written])
+    return MarkedTokens(np.concatenate([sequence.prompt, sequence.response]), written)
 
 
 def _mean(values: Iterable[float]) -> float | None:

@@ -10,16 +10,14 @@ from jaxrl.config import Config
 from jaxrl.config.tasks import held_out_configs
 from jaxrl.errors import UserError
 from jaxrl.hosts.remote import Remote
-from jaxrl.planning import shapes
 from jaxrl.runs import checkpoints, resume
 from jaxrl.runs.run_folder import RunFolder, json_lines
-from jaxrl.trainer.announcements import announce_model, announce_prompts
+from jaxrl.trainer.announcements import announce_model
 from jaxrl.trainer.base_model import BaseModel
-from jaxrl.trainer.engines import EngineNeeds, StartEngine, prepare_engine
 from jaxrl.trainer.event_loop import make_event_loop
-from jaxrl.trainer.harnesses import start_harnesses
-from jaxrl.trainer.startup import join_cluster, start_sampler
-from jaxrl.trainer.tasks import load_held_out_sets, make_evaluator, prompting_of
+from jaxrl.trainer.sources import prepare_source
+from jaxrl.trainer.sources.types import Setup
+from jaxrl.trainer.startup import join_cluster
 from jaxrl.trainer.worker import Worker
 
 log = logging.getLogger("jaxrl")
@@ -30,17 +28,17 @@ def evaluate(config: Config, step: int | None = None, out: str | None = None) ->
     if not held_out_configs(config):
         raise UserError("data.eval is empty, so there is nothing to evaluate on.")
     base = BaseModel(config)
-    start_engine = prepare_engine(config)
+    setup = prepare_source(config)
     with join_cluster(config, base) as hosts, ExitStack() as cleanup:
         if hosts.is_leader:
-            _evaluate_on_host_0(config, base, hosts.worker, start_engine, cleanup, step, out)
+            _evaluate_on_host_0(config, base, hosts.worker, setup, cleanup, step, out)
 
 
 def _evaluate_on_host_0(
     config: Config,
     base: BaseModel,
     worker: Remote[Worker],
-    start_engine: StartEngine,
+    setup: Setup,
     cleanup: ExitStack,
     wanted_step: int | None,
     out: str | None,
@@ -48,10 +46,7 @@ def _evaluate_on_host_0(
     folder = RunFolder(config.run_dir)
     step, checkpoint = _find_weights(folder, wanted_step, config.model.init_from)
     loop = cleanup.enter_context(make_event_loop(config.rollout.tool_threads))
-    _, harnesses = start_harnesses(config, cleanup, training=False)
-    base.check()
-    held_out = load_held_out_sets(harnesses, prompting_of(base, folder))
-    limits = shapes.sampling_limits(config, base.model.arch, max(each.longest_prompt for each in held_out.values()))
+    held_out = setup.load_held_out(base, folder, cleanup)
     if checkpoint:
         description = resume.describe_run(config, base.pretrained.fingerprint(), "")
         resume.check_weights(checkpoints.read_record(checkpoint), description, checkpoint)
@@ -59,18 +54,14 @@ def _evaluate_on_host_0(
     responses_file.parent.mkdir(parents=True, exist_ok=True)
 
     announce_model(config.model, base.model)
-    announce_prompts(config, list(held_out.values())[: max(1, len(config.tasks))])
+    held_out.announce()
     log.info("Evaluating %s.", checkpoint or f"the untrained {config.model.path}")
     if step == 0 and wanted_step is None:
         log.warning(
             "%s has no checkpoints, so these are the starting weights. Check run_dir, or give --step 0.", folder.path
         )
 
-    engine = start_sampler(start_engine, EngineNeeds(base, worker, limits.sequence, training=False), loop, cleanup)
-    evaluator = make_evaluator(held_out, engine.sampler, config)
-    loop.run(worker.call(Worker.load_for_sampling, engine.embedded, checkpoint))
-    loop.run(engine.sampler.publish(step))
-    metrics, responses = loop.run(evaluator.run(step))
+    metrics, responses = held_out.evaluate(worker, loop, cleanup, step, checkpoint)
     print(json.dumps({"step": step, **metrics}))
     responses_file.write_bytes(json_lines(responses))
     log.info("Responses are in %s.", responses_file)

@@ -1,9 +1,9 @@
 """From a config to a `Trainer`. All that a run needs is read and checked before anything is loaded or compiled."""
 
-import itertools
 import logging
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from etils import epath
 
@@ -12,27 +12,21 @@ from jaxrl.errors import StoppedWhenFinished, UserError
 from jaxrl.hosts.commands import Hosts, join
 from jaxrl.hosts.process import configure_process
 from jaxrl.hosts.remote import Remote
-from jaxrl.learner.auxiliary import check_auxiliary
-from jaxrl.learner.objectives import check_objective
-from jaxrl.planning import shapes
 from jaxrl.planning.estimate import warn_if_too_large
-from jaxrl.rollout.groups import TaskRunners
-from jaxrl.rollout.mixture import Mixture
 from jaxrl.runs import checkpoints, resume
 from jaxrl.runs.records import Description
 from jaxrl.runs.resume import Progress, describe_run
 from jaxrl.runs.run import Run
 from jaxrl.runs.run_folder import RunFolder
-from jaxrl.trainer.announcements import announce_model, announce_prompts
+from jaxrl.trainer.announcements import announce_model
 from jaxrl.trainer.base_model import BaseModel
 from jaxrl.trainer.blocked_stop import stopping_when_blocked
-from jaxrl.trainer.engines import Engine, EngineNeeds, StartEngine, prepare_engine
 from jaxrl.trainer.event_loop import EventLoop, make_event_loop
 from jaxrl.trainer.exits import reporting_sudden_exits
-from jaxrl.trainer.harnesses import start_harnesses
-from jaxrl.trainer.reference import check_reference
-from jaxrl.trainer.tasks import data_fingerprint, load_data, make_evaluator
-from jaxrl.trainer.trainer import WORDING, Trainer
+from jaxrl.trainer.run_control import RunControl
+from jaxrl.trainer.sources import prepare_source
+from jaxrl.trainer.sources.types import Setup
+from jaxrl.trainer.trainer import Trainer
 from jaxrl.trainer.training_run import FollowerRun, TrainingRun
 from jaxrl.trainer.worker import Worker
 
@@ -46,23 +40,27 @@ def start_training(config: Config, *, own_loop: bool) -> Iterator[TrainingRun | 
     `own_loop` says that the user's code runs between the calls on the run.
     """
     base = BaseModel(config)
-    start_engine = prepare_engine(config)
+    setup = prepare_source(config)
     with reporting_sudden_exits(), join_cluster(config, base) as hosts, ExitStack() as cleanup:
         if hosts.is_leader:
             loop = cleanup.enter_context(make_event_loop(config.rollout.tool_threads, between_calls=own_loop))
-            trainer, first_step_is_logged = _build_trainer(config, base, hosts, start_engine, loop, cleanup)
+            trainer, first_step_is_logged = _build_trainer(base, hosts, setup, loop, cleanup)
             with (
                 hosts.catching_stop_signals(),
                 stopping_when_blocked(trainer, loop),
                 TrainingRun(trainer, loop, first_step_is_logged) as run,
             ):
+                first_step = run.step
                 yield run
             if trainer.run.finished:
-                log.info("Finished %d steps in %s.", config.steps, trainer.run.folder.path)
+                log.info("Finished %d steps in %s.", run.steps, trainer.run.folder.path)
+            elif not config.steps and run.step == first_step:
+                log.warning("No step was trained. In a run by epochs, loop while run.step < run.steps.")
     if hosts.stop_signal:
         raise StoppedWhenFinished("The run has ended, and a stop signal came meanwhile.", 128 + hosts.stop_signal)
     if not hosts.is_leader:  # Outside the cluster's block, where an error would be taken for this host's failure.
-        yield FollowerRun(RunFolder(config.run_dir), config.steps)
+        folder = RunFolder(config.run_dir)
+        yield FollowerRun(folder, folder.description["settings"]["steps"] if folder.description else config.steps)
 
 
 @contextmanager
@@ -73,46 +71,21 @@ def join_cluster(config: Config, base: BaseModel) -> Iterator[Hosts[Worker]]:
         yield hosts
 
 
-def start_sampler(start_engine: StartEngine, needs: EngineNeeds, loop: EventLoop, cleanup: ExitStack) -> Engine:
-    """Starts the sampler on `loop`, where `cleanup` will also stop it."""
-    async_cleanup = AsyncExitStack()
-    cleanup.callback(lambda: loop.run(async_cleanup.aclose()))
-    return loop.run(start_engine(needs, async_cleanup))
-
-
 def _build_trainer(
-    config: Config,
-    base: BaseModel,
-    hosts: Hosts[Worker],
-    start_engine: StartEngine,
-    loop: EventLoop,
-    cleanup: ExitStack,
+    base: BaseModel, hosts: Hosts[Worker], setup: Setup, loop: EventLoop, cleanup: ExitStack
 ) -> tuple[Trainer, bool]:
     """Returns the trainer, with its weights loaded, and whether its starting step has its line of metrics."""
-    folder = RunFolder(config.run_dir)
-    harnesses, eval_harnesses = start_harnesses(config, cleanup)  # first, so that a mistake costs no download
-    base.check()
-    model = base.model
-    tokenizer = base.tokenizer
-    check_objective(config)
-    check_auxiliary(model, config, tokenizer.get_vocab())
-    check_reference(config, base)
-
-    tasks, held_out = load_data(harnesses, eval_harnesses, base, folder)
-    longest_prompt = max(each.longest_prompt for each in (*tasks.values(), *held_out.values()))
-    limits = shapes.sampling_limits(config, model.arch, longest_prompt)
-    packing = shapes.packing_spec(config, model, max(task.longest_prompt for task in tasks.values()))
-
-    description = describe_run(config, base.pretrained.fingerprint(), data_fingerprint(tasks))
-    run = cleanup.enter_context(Run(folder, config, Progress(), WORDING))
+    folder = RunFolder(base.config.run_dir)
+    data = setup.load(base, folder, cleanup)
+    config = replace(base.config, steps=data.steps)
+    description = describe_run(config, base.pretrained.fingerprint(), data.fingerprint)
+    run = cleanup.enter_context(Run(folder, config, Progress(), data.wording))
     initial_weights = _check_start(run, description, config.steps, config.model.init_from)
-    announce_model(config.model, model)
-    announce_prompts(config, tasks.values())
-    for each, task in itertools.product(held_out.values(), tasks.values()):
-        each.problems.prompts.warn_if_trained_on(task.problems.prompts, each.setting)
+    announce_model(config.model, base.model)
+    data.announce()
 
-    engine = start_sampler(start_engine, EngineNeeds(base, hosts.worker, limits.sequence, training=True), loop, cleanup)
-    warn_if_too_large(config, model, packing, engine.embedded)
+    embedded = data.start(hosts.worker, loop, cleanup)
+    warn_if_too_large(config, base.model, data.packing, embedded)
     run.describe(description, base.pretrained.folder)
     log.info("Loading the weights. The first evaluation and the first step also compile, which can take minutes.")
     loop.run(hosts.worker.call(Worker.begin_training))
@@ -120,18 +93,10 @@ def _build_trainer(
         run.resume(Progress.of(checkpoints.read_record(checkpoint)))
     else:
         loop.run(hosts.worker.call(Worker.initialise, initial_weights))
-    loop.run(hosts.worker.call(Worker.finish_loading, engine.embedded, packing.capacity))
+    loop.run(hosts.worker.call(Worker.finish_loading, embedded, data.packing.capacity))
     is_logged = run.roll_back()
-    if engine.probe:
-        loop.run(engine.probe(next(iter(tasks.values())).problems, packing, run.step))
-
-    sampler = engine.sampler
-    sources = {name: task.source for name, task in tasks.items()}
-    mixture = Mixture(sources, config, run.progress.draws, run.progress.mixture)
-    runners = TaskRunners(sampler, {name: task.runner(sampler) for name, task in tasks.items()})
-    collector = engine.make_collector(runners, mixture, config)
-    evaluator = make_evaluator(held_out, sampler, config)
-    return Trainer(config, run, hosts, model, tokenizer, packing, sampler, mixture, collector, evaluator), is_logged
+    control = RunControl(run, hosts)
+    return Trainer(config, control, base.model, data.source(control, loop)), is_logged
 
 
 def _check_start(run: Run[Progress], description: Description, steps: int, init_from: str) -> epath.Path | None:

@@ -1,17 +1,16 @@
 """The run that `jaxrl.open_run` yields. docs/api.md describes it for users."""
 
-import dataclasses
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from jaxrl.errors import Stopped, UserError
-from jaxrl.rollout.types import Group
 from jaxrl.runs.run_folder import RunFolder, with_nulls
 from jaxrl.telemetry.metrics import Line, Metrics, number_or_none
 from jaxrl.trainer.event_loop import EventLoop
-from jaxrl.trainer.trainer import Rollout, Trainer
+from jaxrl.trainer.sources.types import Collected
+from jaxrl.trainer.trainer import Trainer
 
 Result = TypeVar("Result")
 
@@ -30,7 +29,7 @@ class TrainingRun:
         self._loop = loop
         self._run = trainer.run
         self._first_step_is_logged = first_step_is_logged
-        self._rollout: Rollout | None = None  # from `collect` until `update`
+        self._collected: Collected | None = None  # from `collect` until `update`
         self._ended = ""  # why the run takes no more calls
         self._in_call = threading.Lock()
 
@@ -46,7 +45,7 @@ class TrainingRun:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         try:
             if not error and not self._ended and not self._run.finished:
-                self._await(self._trainer.check_stop)  # or a signal since the last call would be lost
+                self._await(self._trainer.control.check_stop)  # or a signal since the last call would be lost
         finally:
             self._ended = "its with-block has ended"
             self._loop.run(self._trainer.close())
@@ -56,33 +55,41 @@ class TrainingRun:
         """The number of steps that have been trained, including those before a resume."""
         return self._run.step
 
-    def collect(self) -> list[Group]:
-        """Samples and scores the next step's groups: `rollout.prompts_per_step` of them, unless refills run out."""
+    @property
+    def steps(self) -> int:
+        """The step at which the run is finished: `config.steps`, or what `sft.epochs` comes to."""
+        return self._trainer.config.steps
+
+    def collect(self) -> list[Any]:
+        """Samples and scores the next step's groups: `rollout.prompts_per_step` of them, unless refills run out.
+
+        In fine-tuning, it returns the step's examples.
+        """
         with self._call("collect"):
-            if self._rollout:
+            if self._collected:
                 raise UserError("collect() was called twice in a row. Call update() between, with [] to drop all.")
             if self._run.finished:
                 raise UserError(f"The run has trained all its {self.step} steps. Open it again with more `steps`.")
-            self._rollout = self._await(self._trainer.collect)
-            return list(self._rollout.groups.kept)
+            self._collected = self._await(self._trainer.collect)
+            return list(self._collected.kept)
 
-    def update(self, groups: Iterable[Group]) -> Line:
+    def update(self, groups: Iterable[Any]) -> Line:
         """Trains one step on `groups`, and returns that step's line of `metrics.jsonl`.
 
         They are any of those from the last `collect`, in any order, and may have new rewards. The others are logged
         as dropped. It also saves and evaluates, where the config says that those are due.
         """
         with self._call("update"):
-            if not self._rollout:
+            if not self._collected:
                 raise UserError("update() needs the groups of a new collect(). Each is trained on once.")
-            rollout = dataclasses.replace(self._rollout, groups=self._rollout.groups.keeping(groups))
-            self._rollout = None
-            return with_nulls(self._await(lambda: self._trainer.update(rollout)))
+            collected = self._collected.keeping(groups)
+            self._collected = None
+            return with_nulls(self._await(lambda: self._trainer.update(collected)))
 
     def evaluate(self) -> Metrics:
         """Returns the `eval/` metrics of the current weights, and writes their responses to `evaluations/`."""
         with self._call("evaluate"):
-            if self._rollout:  # The sampler has given up its memory for the update.
+            if self._collected:  # The sampler has given up its memory for the update.
                 raise UserError("evaluate() cannot come between collect() and update().")
             return self._await(self._trainer.evaluate)
 
@@ -96,10 +103,7 @@ class TrainingRun:
 
     def pass_rates(self, task: str = "") -> dict[int, float]:
         """The recent share of correct responses to each problem that has been scored, by its row's number."""
-        tasks = list(self._trainer.config.tasks) or [""]
-        if task not in tasks:
-            raise UserError(f"pass_rates() takes the name of a task, one of {tasks}; got {task!r}.")
-        return self._trainer.mixture.pass_rates(task)
+        return self._trainer.source.pass_rates(task)
 
     def metrics(self) -> list[Line]:
         """Reads the lines of `metrics.jsonl`."""
@@ -133,7 +137,7 @@ class TrainingRun:
 class FollowerRun:
     """The run as a host other than 0 finds it: over, since that host has been doing host 0's device work until now.
 
-    Its `step` is `config.steps`, even if host 0 left earlier, so that a loop on `step` does not run.
+    Its `step` is its `steps`, even if host 0 left earlier, so that a loop on `step` does not run.
     """
 
     is_leader = False
@@ -141,11 +145,12 @@ class FollowerRun:
     def __init__(self, folder: RunFolder, steps: int) -> None:
         self._folder = folder
         self.step = steps
+        self.steps = steps
 
-    def collect(self) -> list[Group]:
+    def collect(self) -> list[Any]:
         raise _only_on_host_0("collect")
 
-    def update(self, groups: Iterable[Group]) -> Line:
+    def update(self, groups: Iterable[Any]) -> Line:
         raise _only_on_host_0("update")
 
     def evaluate(self) -> Metrics:

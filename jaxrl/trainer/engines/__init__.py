@@ -6,7 +6,7 @@ To add one, write its file and add its name to the values of `RolloutConfig.engi
 
 import importlib
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 
 from jaxrl.config import Config
@@ -19,6 +19,7 @@ from jaxrl.rollout.mixture import Mixture
 from jaxrl.samplers.embedded.spec import SamplerSpec
 from jaxrl.samplers.types import Sampler
 from jaxrl.trainer.base_model import BaseModel
+from jaxrl.trainer.event_loop import EventLoop
 from jaxrl.trainer.worker import Worker
 
 
@@ -50,3 +51,10 @@ StartEngine = Callable[[EngineNeeds, AsyncExitStack], Coroutine[object, None, En
 def prepare_engine(config: Config) -> StartEngine:
     """Does what the sampler needs done before JAX starts, and returns the function that starts it."""
     return importlib.import_module(f"{__name__}.{config.rollout.engine}").prepare(config)
+
+
+def start_sampler(start_engine: StartEngine, needs: EngineNeeds, loop: EventLoop, cleanup: ExitStack) -> Engine:
+    """Starts the sampler on `loop`, where `cleanup` will also stop it."""
+    async_cleanup = AsyncExitStack()
+    cleanup.callback(lambda: loop.run(async_cleanup.aclose()))
+    return loop.run(start_engine(needs, async_cleanup))
