@@ -1,6 +1,7 @@
 """Chooses the embedded sampler's sizes, and counts the memory that they take on one device."""
 
 import dataclasses
+import functools
 import logging
 import math
 from typing import NamedTuple
@@ -121,6 +122,7 @@ def sequence_bytes(trainer: Transformer, spec: SamplerSpec, length: int) -> floa
     return _unit_bytes(trainer, spec).of(pages, min(pages, spec.window_columns(BURST)), states=1)
 
 
+@functools.lru_cache(maxsize=16)
 def sampler_memory(trainer: Transformer, spec: SamplerSpec) -> tuple[Parts, float]:
     """The sampler's parts, and how much of them its widest decoding program takes."""
     model = sampling_model(trainer, spec.shard_weights)
@@ -197,6 +199,7 @@ def _longest_sequences_held(spec: SamplerSpec) -> float:
     return min(spec.pages / spec.columns, in_window)
 
 
+@functools.lru_cache(maxsize=16)  # A search asks for the same few, thousands of times.
 def _cache_arrays(trainer: Transformer, page_size: int, shard_weights: bool) -> list[CacheArray]:
     """Those of all layers, with one page or one state each."""
     model = sampling_model(trainer, shard_weights)
@@ -209,6 +212,7 @@ def _bytes_on_device(array: CacheArray, model: Transformer) -> float:
     return math.prod(array.shape) * np.dtype(array.dtype).itemsize / split
 
 
+@functools.lru_cache(maxsize=16)
 def _unit_bytes(trainer: Transformer, spec: SamplerSpec) -> _Bytes:
     model = sampling_model(trainer, spec.shard_weights)
     sizes = dict.fromkeys(_Bytes._fields, 0.0)

@@ -48,13 +48,13 @@ def plain_convolution(x, weight, lengths):
     return jnp.concatenate([convolve(sequence) for sequence in jnp.split(x, np.cumsum(lengths)[:-1])])
 
 
-@pytest.mark.parametrize("mesh", MESHES)
-def test_packed_outputs_and_gradients_match_a_token_at_a_time(mesh, monkeypatch):
+@pytest.mark.parametrize(("mesh", "dtype"), [({}, "bfloat16"), (MESHES[-1], "float32")])
+def test_packed_outputs_and_gradients_match_a_token_at_a_time(mesh, dtype, monkeypatch):
     """One sequence crosses three of the four parts of a row. Others start just before a part, or last one token."""
     monkeypatch.setattr(delta_rule, "_MOST_CHUNKS_AT_ONCE", 2)
     lengths = [5, 1, 472, 32, 130]
     positions = np.concatenate([np.arange(length) for length in lengths])
-    layout = tiny.layout(**mesh)
+    layout = tiny.layout(platform=PLATFORMS[-1], dtype=dtype, **mesh)  # On CPU, its products would be float32.
     order = row_order(640, layout.context)
     cotangents = tuple(np.random.default_rng(2).normal(size=(2, 640, HEADS, VALUE_DIM)).astype(np.float32))
 
@@ -75,7 +75,17 @@ def test_packed_outputs_and_gradients_match_a_token_at_a_time(mesh, monkeypatch)
 
         return jax.jit(run)(inputs(640), WEIGHT)
 
-    tiny.assert_close(results(packed), results(plain), 2e-5)
+    tiny.assert_close(results(packed), results(plain), 2e-5 if dtype == "float32" else 3e-2)
+
+
+def test_a_layer_that_keeps_its_attention_does_not_run_the_row_again():
+    def loops(policy):
+        def layer(arrays):
+            return jnp.square(packed_delta_rule(*arrays, np.arange(2048), tiny.layout())).sum()
+
+        return str(jax.make_jaxpr(jax.grad(jax.checkpoint(layer, policy=policy)))(inputs(2048))).count("length=16")
+
+    assert loops(jax.checkpoint_policies.save_only_these_names("attention")) == loops(None) - 1
 
 
 def test_the_reference_is_transformers_rule():

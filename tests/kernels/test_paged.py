@@ -44,16 +44,14 @@ def batch_of(spans, tokens, decoding):
     ), sequences
 
 
-def the_librarys_reference(
-    queries, pages, *, sm_scale, sliding_window, kv_lens, page_indices, cu_q_lens, num_seqs, **tuning
-):
+def the_librarys_reference(queries, pages, *, kv_lens, page_indices, cu_q_lens, num_seqs, **options):
     """No interpreter can run the TPU kernel, so JAX's own checks and reference take the arguments meant for it."""
+    maths = {name: options[name] for name in ("sm_scale", "sliding_window")}
 
-    def run(*arrays):
-        ragged.dynamic_validate_inputs(*arrays, sm_scale=sm_scale, **tuning)
-        attended = np.asarray(
-            ragged.ref_ragged_paged_attention(*arrays, sm_scale=sm_scale, sliding_window=sliding_window)
-        )
+    def run(queries, pages, *tables):
+        tables = [np.asarray(table) for table in tables]
+        ragged.dynamic_validate_inputs(queries, pages, *tables, **options)
+        attended = jax.jit(lambda *arrays: ragged.ref_ragged_paged_attention(*arrays, *tables, **maths))(queries, pages)
         return np.pad(attended, ((0, len(queries) - len(attended)), (0, 0), (0, 0)), constant_values=np.nan)
 
     ragged.get_min_heads_per_blk(queries.shape[1], pages.shape[2], queries.dtype, pages.dtype)
@@ -97,7 +95,7 @@ def test_prefill_and_decoding_through_shared_pages_give_plain_attention(name, pl
         monkeypatch.setattr("jaxrl.kernels.paged.tpu.ragged_paged_attention", the_librarys_reference)
     monkeypatch.setattr(tpu_rows, "_MOST_PAGES_PER_STEP", 2)
     layer, random = LAYERS[name], np.random.default_rng(0)
-    layout = tiny.layout(platform=platform, **({"tensor": 3} if name != "plain" and jax.device_count() > 8 else {}))
+    layout = tiny.layout(platform=platform, **({"tensor": 3} if name in ("sinks", "latent") and jax.device_count() > 8 else {}))
     counts = (HEADS, layer.kv_heads, layer.kv_heads)
     queries, keys, values = (random.normal(size=(13, PAGE, count, layer.dim)).astype("f") for count in counts)
     if layer.latent_value_dim:

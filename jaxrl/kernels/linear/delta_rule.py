@@ -14,6 +14,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
@@ -115,7 +116,12 @@ def _run(
         state, out = lax.scan(lambda state, inputs: advance(state, *inputs), state, by_chunk)
         return state, out.swapaxes(1, 2).astype(dtype)
 
-    state, out = lax.scan(run_span, state, jax.tree.map(into_spans, (tokens, starts)))
+    def run_named_span(state: State, inputs: tuple[Tokens, Array]) -> tuple[State, Array]:
+        return run_span(checkpoint_name(state, "attention"), inputs)
+
+    # Where a layer keeps the output of attention, these names spare its backward pass a run over the row.
+    results = lax.scan(run_named_span, state, jax.tree.map(into_spans, (tokens, starts)))
+    state, out = (checkpoint_name(x, "attention") for x in results)
     return state, out.reshape(-1, *tokens.v.shape[1:])[: len(starts)]
 
 

@@ -258,7 +258,7 @@ class PageTable:
         return _Match([], None, 0)
 
     def _window_check(self, path: list[CachedPage]) -> Callable[[int, CachedPage | None], bool]:
-        """Tells whether the window is there after so many tokens of `path`, the last of them perhaps in another page."""
+        """Tells whether the window is there after so many tokens: those of `path`, and perhaps of one more page."""
         windows = self.windows
         if not windows:
             return lambda length, partial: True

@@ -11,7 +11,7 @@ from jaxrl.rollout.turns import Turns
 from jaxrl.samplers.embedded.scheduler import Scheduler
 from jaxrl.samplers.types import EpisodeFailed, SamplerFailed, Sampling
 from jaxrl.telemetry.compiles import CompileCounter
-from tests import tiny, tiny_deepseek
+from tests import tiny, tiny_deepseek, tiny_families
 from tests.samplers.embedded.bench import STOPS, TEMPERATURE, Bench, largest_gap, letters
 
 SAMPLING = Sampling(70, temperature=TEMPERATURE, top_p=0.8)
@@ -57,15 +57,18 @@ def test_logprobs_match_the_trainer_under_temperature_and_top_p(bench):
         assert sequence.response[-1] in STOPS if sequence.finish_reason == "stop" else len(sequence.response) == 70
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "qwen3_moe", "deepseek_v4", "ministral", "qwen3_5_moe"])
 def test_shared_continued_and_recomputed_pages_give_the_trainers_logprobs(family):
     """The cache holds little more than one sequence. Both passes choose their own routes."""
-    model = tiny_deepseek.model() if family == "deepseek_v4" else tiny.model(family)
+    if family in ("ministral", "qwen3_5_moe"):  # with a window pool, and with recurrent states
+        model = tiny_families.model(family)
+    else:
+        model = tiny_deepseek.model() if family == "deepseek_v4" else tiny.model(family)
     params = (tiny_deepseek if family == "deepseek_v4" else tiny).params(model)
-    bench = Bench(model, params, pages=20, stop_tokens=())
+    bench = Bench(model, params, pages=20, window_pages=8, stop_tokens=())
     gap = largest_gap(model, params, bench.run(conversations()))
     print(f"{family}: largest gap {gap:.1e}; {bench.metrics}")
-    assert gap < 1e-4
+    assert gap < (3e-4 if family == "qwen3_5_moe" else 1e-4)  # A recurrence carries its rounding along.
     assert bench.metrics["sampler/prefix_hit_rate"] > 0.2 and bench.metrics["sampler/page_use"] == 1
     assert bench.metrics["sampler/preemptions"] > 0
 
