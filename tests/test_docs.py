@@ -1,14 +1,14 @@
-"""The manual's commands, code, settings, links and paths, against the product."""
+"""The manual's commands, settings, links and paths, against the product. test_snippets.py has its Python."""
 
 import importlib.util
 import inspect
 import json
+import os
 import pkgutil
 import re
-import runpy
 import shlex
+import subprocess
 import sys
-import textwrap
 import typing
 from fnmatch import fnmatchcase
 
@@ -22,15 +22,13 @@ from jaxrl.config import Config, settings
 from jaxrl.errors import UserError
 from jaxrl.flags import load_config, parse_value
 from tests import tiny_runs
+from tests.manual import FENCE, PAGES, anchor, blocks
 from tests.tiny_runs import ROOT
 from tpu import options as tpu_options
 
-FILES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES = {str(file.relative_to(ROOT)): file.read_text() for file in FILES}
 pages = pytest.mark.parametrize("page", PAGES)
 
 SETTINGS = {key: (spec.type, default) for kind in (AppoConfig, Config) for key, spec, default in settings(kind())}
-FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 PROGRAM = re.compile(r"(?:\w+=\S+ )*(?:\S*/)?(jaxrl|python -m jaxrl\.main|scripts/run|[gt]pu/launch)(?: (.*))?")
 # What the manual writes for a value that is the reader's to choose.
 PLACEHOLDERS = {
@@ -41,10 +39,6 @@ PLACEHOLDERS = {
     r"NAME": "name",
     r"JSON": "{}",
 }
-
-
-def blocks(page, language):
-    return [textwrap.dedent(code) for kind, code in FENCE.findall(PAGES[page]) if kind == language]
 
 
 def spans(text):
@@ -170,12 +164,12 @@ def test_the_migration_tables_give_our_keys_and_defaults():
 
 @pages
 def test_links_lead_somewhere(page):
-    def leads(path, anchor):
+    def leads(path, place):
         target = (ROOT / page).parent / path if path else ROOT / page
-        if not (anchor and target.exists()):
+        if not (place and target.exists()):
             return target.exists()
         headings = re.findall(r"^#+ (.*)", FENCE.sub("", target.read_text()), re.MULTILINE)
-        return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings].count(anchor) == 1
+        return [anchor(heading) for heading in headings].count(place) == 1
 
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", FENCE.sub("", PAGES[page]))
     assert [link for link in links if not leads(*link)] == []
@@ -200,14 +194,34 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES if f"]({page})" not in PAGES["README.md"]] == ["README.md"]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_python_blocks_run(page, tmp_path):
-    for code in blocks(page, "python"):
-        if "gymnasium" in code:
-            pytest.importorskip("gymnasium", reason="needs the atari extra")
-        (tmp_path / "block.py").write_text(code)
-        if "get_config" in runpy.run_path(str(tmp_path / "block.py")):
-            load_config(str(tmp_path / "block.py"))
+# It builds metadata with nothing to download.
+BACKEND = """
+import pathlib
+
+def prepare_metadata_for_build_wheel(folder, config_settings=None):
+    (info := pathlib.Path(folder, "jaxrl-1.dist-info")).mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\\nName: jaxrl\\nVersion: 1\\nProvides-Extra: atari\\n")
+    return info.name
+"""
+
+
+def test_pip_takes_the_git_urls(tmp_path):
+    """With the pip that came with this Python, on a small repository of the same name."""
+    if not importlib.util.find_spec("pip"):
+        pytest.skip("this environment has no pip")
+    (tmp_path / "backend.py").write_text(BACKEND)
+    system = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n'
+    (tmp_path / "pyproject.toml").write_text(system)
+    page = "docs/install.md"
+    lines = [line for line in [*shell_lines(page), *spans(PAGES[page])] if "git+" in line]
+    script = [
+        "git init -q && git add . && git -c user.name=a -c user.email=a@b -c commit.gpgsign=false commit -qm a",
+        f'pip() {{ {shlex.quote(sys.executable)} -m pip "$@" --dry-run --no-deps --no-index --ignore-installed; }}',
+        *lines,
+    ]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    printed = subprocess.check_output(["bash", "-ec", "\n".join(script)], cwd=tmp_path, env=environment, text=True)
+    assert printed.count("Would install jaxrl-1") == len(lines) == 2
 
 
 def test_the_api_page_has_every_loss_and_true_signatures():
@@ -228,25 +242,11 @@ def test_the_api_page_has_every_loss_and_true_signatures():
         assert arguments == signature(pkgutil.resolve_name(name) if "." in name else getattr(losses, name)), name
 
 
-VERL_AND_TRL = """
-def compute_score(data_source, solution_str, ground_truth, extra_info=None):
-    return {"score": float(solution_str.endswith(ground_truth))}
-
-def reward_func(completions, answer, **kwargs):
-    return [float(completion[0]["content"].endswith(str(label))) for completion, label in zip(completions, answer)]
-"""
-
-
-@pytest.mark.parametrize(
-    "reward", ["my_reward.py:score", "brevity.py:reward", "ported.py:from_verl", "ported.py:from_trl"]
-)
-def test_the_sample_rewards_tell_right_from_wrong(reward, folder, capsys):
-    (folder / "my_rewards.py").write_text(VERL_AND_TRL)
+def test_the_sample_reward_grades_the_sample_row(folder, capsys):
     row = json.loads((folder / "train.jsonl").read_text())
-    row["prompt"] = [{"role": "user", "content": row["question"]}]
     rows = [json.dumps(row | {"response": text}) for text in ("It is 23", "It is 24")]
     (folder / "responses.jsonl").write_text("\n".join(rows))
-    assert cli.main([*command("docs/rewards.md", "grade"), f"--reward={reward}", "--timeout=30"]) == 0
+    assert cli.main([*command("docs/rewards.md", "grade"), "--reward=my_reward.py:score", "--timeout=30"]) == 0
     assert [json.loads(line)["correct"] for line in capsys.readouterr().out.splitlines()] == [True, False]
 
 
