@@ -99,6 +99,17 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--port", type=int, default=0, metavar="FIRST", help="default: free ports")
     sub.add_argument("--advertise", metavar="NAME", help="this machine's name in the URLs")
     sub.add_argument("--list", metavar="FILE", help="keep the URLs in this file, for rollout.urls_file")
+
+    sub = command("serve", _serve, "Serve a run or a model with OpenAI's chat API, or to a trainer as its fleet.")
+    sub.epilog = "--config.KEY=VALUE overrides a setting, as in --config.model.dtype=bfloat16. See docs/serve.md."
+    sub.add_argument("target", nargs="?", metavar="RUN_OR_MODEL", help="a run, RUN/checkpoints/STEP or a model")
+    sub.add_argument("--config", metavar="RECIPE[:PRESET]", help="the config of the trainer that it is to sample for")
+    sub.add_argument("--host", default="127.0.0.1", metavar="ADDRESS", help="to listen on; default: loopback")
+    sub.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    sub.add_argument("--advertise", metavar="NAME", help="this machine's name in the URL")
+    sub.add_argument("--list", metavar="FILE", help="keep the URL in this file, for rollout.urls_file")
+    sub.add_argument("--context-length", type=_positive, metavar="TOKENS", help="the longest prompt and response")
+    sub.add_argument("--max-requests", type=_positive, metavar="N", help="held at once, running or waiting")
     return parser
 
 
@@ -138,6 +149,12 @@ def _step(text: str) -> int | str:
     if text != "best" and not text.isdecimal():
         raise argparse.ArgumentTypeError("give a step's number, or `best`")
     return text if text == "best" else int(text)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError("give a whole number above 0")
+    return int(text)
 
 
 def _report(arguments: argparse.Namespace, _: list[str]) -> None:
@@ -199,3 +216,13 @@ def _fleet(arguments: argparse.Namespace, overrides: list[str]) -> None:
     from jaxrl.trainer.fleet_command import run_fleet
 
     run_fleet(config, arguments.host, arguments.port, arguments.advertise, arguments.list)
+
+
+def _serve(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    from jaxrl.serving.address import Address
+    from jaxrl.serving.command import serve
+    from jaxrl.serving.target import find_target
+
+    target = find_target(arguments.target, arguments.config, overrides)
+    address = Address(arguments.host, arguments.port, arguments.advertise, arguments.list)
+    serve(target, address, arguments.context_length, arguments.max_requests)

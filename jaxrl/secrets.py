@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from jaxrl.errors import UserError
 from jaxrl_sglang import ADMIN_KEY_VARIABLE
 
-SECRETS = ("HF_TOKEN", "WANDB_API_KEY", ADMIN_KEY_VARIABLE)
+API_KEY_VARIABLE = "JAXRL_API_KEY"  # of the chat routes of `jaxrl serve`
+SECRETS = ("HF_TOKEN", "WANDB_API_KEY", ADMIN_KEY_VARIABLE, API_KEY_VARIABLE)
 
 _SECRET_NAME_PARTS = ("KEY", "TOKEN", "SECRET", "PASSWORD")
 _MIN_SECRET_CHARS = 8  # A shorter value could occur in a flag by chance.

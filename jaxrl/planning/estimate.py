@@ -77,12 +77,19 @@ def device_capacity() -> int:
     return (reading.allocator or reading.device).capacity * MIB
 
 
+def usable_memory(model: Transformer, capacity: float) -> float:
+    """Bytes of one device that may be filled while it samples."""
+    if model.layout.platform == "cpu":
+        return _CPU_SAMPLER_SHARE * capacity / _devices_in_process(model)
+    return _FILLED_SHARE * (capacity - MARGIN_MIB * MIB)
+
+
 def room_for_sampler(config: Config, model: Transformer, capacity: float) -> float:
     """Bytes of one device that the embedded sampler may fill, beside what the trainer keeps there."""
     if model.layout.platform == "cpu":
-        return _CPU_SAMPLER_SHARE * capacity / _devices_in_process(model)
+        return usable_memory(model, capacity)
     resident, _ = _resident(config, model, AuxiliaryModels.of(model, config))
-    return _FILLED_SHARE * (capacity - MARGIN_MIB * MIB) - sum(resident.values())
+    return usable_memory(model, capacity) - sum(resident.values())
 
 
 def warn_if_too_large(config: Config, model: Transformer, packing: PackingSpec, sampler: SamplerSpec | None) -> None:

@@ -7,13 +7,16 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
 from jaxrl.errors import UserError
 from jaxrl.rollout.endpoint.protocol import ApiError, ChatRequest, Completion
-from jaxrl.rollout.endpoint.routes import Backend, make_app
+from jaxrl.rollout.endpoint.routes import Backend, ShowDraft, make_app
 from jaxrl.rollout.endpoint.server import LoopbackServer
+
+Answer = Callable[[ChatRequest], Awaitable[Completion]]  # which raises `ApiError` to refuse
 
 MODEL_NAME = "policy"
 
@@ -45,7 +48,7 @@ class Gateway:
         self._lifetime = loop.create_task(asyncio.Event().wait())
         self._lifetime.add_done_callback(self._close)
 
-    def add(self, backend: Backend) -> str:
+    def add(self, backend: Answer) -> str:
         """Returns a new key, whose requests `backend` answers on the episodes' loop."""
         key = f"jaxrl-{secrets.token_hex(16)}"
         self._backends[key] = partial(self._forward, backend, asyncio.current_task())
@@ -58,7 +61,9 @@ class Gateway:
         del _gateways[self._loop]
         self._server.close()
 
-    async def _forward(self, backend: Backend, opener: asyncio.Task | None, request: ChatRequest) -> Completion:
+    async def _forward(
+        self, backend: Answer, opener: asyncio.Task | None, request: ChatRequest, _: ShowDraft | None
+    ) -> Completion:
         """Runs in the server's thread."""
         taken = threading.Event()
 

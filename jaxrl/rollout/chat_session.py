@@ -10,15 +10,22 @@ from typing import Self
 
 import numpy as np
 
-from jaxrl.data.messages import read_schemas
 from jaxrl.data.types import Message, ToolSchema
 from jaxrl.errors import UserError
 from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.chat_gateway import gateway
-from jaxrl.rollout.conversation import Conversation, read_sent
+from jaxrl.rollout.chat_requests import (
+    completion_of,
+    context_exceeded,
+    prompt_of,
+    read_messages,
+    read_tools,
+    sampling_for,
+)
+from jaxrl.rollout.conversation import Conversation
 from jaxrl.rollout.endpoint.protocol import ApiError, ChatRequest, Completion
 from jaxrl.rollout.sequences import cut_off, joined
-from jaxrl.rollout.transcript import read_turn
+from jaxrl.rollout.transcript import tokens_of_reply
 from jaxrl.samplers.types import EpisodeFailed, Sampling, Sequence
 
 log = logging.getLogger("jaxrl")
@@ -85,15 +92,13 @@ class ChatSession:
             self._requests.discard(task)
 
     async def _complete(self, request: ChatRequest) -> Completion:
-        tools = self._read_tools(request)
+        tools = read_tools(request, self._chat)
         conversation = self._extended_by(request)
         start = len(conversation.history) + 1 if conversation else 0
-        new = [read_sent(message, index) for index, message in enumerate(request.messages[start:], start)]
-        if new[-1]["role"] == "assistant":
-            raise ApiError("The last message cannot be the assistant's. data.prefill starts every answer.", "messages")
+        new = read_messages(request, start)
         if conversation and not all(self._chat.shows_reply(message["role"]) for message in new):
             conversation = None  # The template moves such a message, or refuses it.
-            new = [read_sent(message, index) for index, message in enumerate(request.messages)]
+            new = read_messages(request)
 
         if conversation:
             sequence = await self._continue(conversation, new, request)
@@ -104,17 +109,9 @@ class ChatSession:
             earlier = dataclasses.replace(sequence, prompt_messages=tuple(new))
         turn_numbers = (*earlier.turn_numbers, next(self._answers))
         sequence = dataclasses.replace(sequence, prompt_messages=earlier.prompt_messages, turn_numbers=turn_numbers)
-        completion = self._completion(sequence, tools, request)
+        completion = completion_of(sequence, self._chat, tools, request)
         self._conversations.append(Conversation(sequence, request.tools, request.messages, completion.message))
         return completion
-
-    def _read_tools(self, request: ChatRequest) -> list[ToolSchema]:
-        try:
-            if request.tools:
-                self._chat.check_tools()
-            return read_schemas(request.tools)
-        except (ValueError, UserError) as error:
-            raise ApiError(str(error), "tools") from None
 
     def _extended_by(self, request: ChatRequest) -> Conversation | None:
         """The longest conversation that the request extends. Of equals, it is the latest."""
@@ -139,17 +136,13 @@ class ChatSession:
         _log_once(f"A request to sampler.chat() starts another sequence, because {cause}. See rollout.max_sequences.")
 
     async def _start(self, messages: list[Message], tools: list[ToolSchema], request: ChatRequest) -> Sequence:
-        try:
-            prompt = np.array(self._chat.prompt_tokens(messages, tools), np.int32)
-        except UserError as error:
-            raise ApiError(str(error), "messages") from None
+        prompt = prompt_of(messages, tools, self._chat)
         return await self._sample(prompt, self._sampling_for(request, len(prompt), len(prompt)))
 
     async def _continue(self, conversation: Conversation, messages: list[Message], request: ChatRequest) -> Sequence:
         before = conversation.sequence
-        stop_token = int(before.response[-1]) if before.ends_with_stop_token else None
         try:
-            given = np.array(self._chat.reply_tokens(messages, after=stop_token), np.int32)
+            given = np.array(tokens_of_reply(before, messages, self._chat), np.int32)
         except UserError as error:
             raise ApiError(str(error), "messages") from None
         context = np.concatenate([before.prompt, before.response, given])
@@ -171,31 +164,10 @@ class ChatSession:
         limit = min(prompt + run.max_new_tokens, self._longest)
         if context >= limit:
             setting = "data.max_prompt_tokens" if prompt >= self._longest else "rollout.max_new_tokens"
-            # Harnesses look for OpenAI's first words, or for its code.
-            raise ApiError(
-                f"This model's maximum context length is {limit} tokens. However, your messages resulted in "
-                f"{context} tokens. Shorten them, or raise {setting}.",
-                "messages",
-                "context_length_exceeded",
-            )
+            raise context_exceeded(limit, context, setting)
         if request.temperature == 0 and run.temperature:
             _log_once("A request to sampler.chat() has temperature 0. Such answers are greedy, and are not trained on.")
-        return dataclasses.replace(
-            run,
-            max_new_tokens=min(limit - context, request.max_tokens or limit),
-            temperature=run.temperature if request.temperature is None else float(request.temperature),
-            top_p=run.top_p if request.top_p is None else float(request.top_p),
-            stop=request.stop,
-        )
-
-    def _completion(self, sequence: Sequence, tools: list[ToolSchema], request: ChatRequest) -> Completion:
-        turn = read_turn(sequence, self._chat, tools=tools, calls=request.most_calls != 0, keep_stop_string=False)
-        message = dataclasses.replace(turn, calls=turn.calls[: request.most_calls]).message()
-        if turn.reasoning:
-            message["reasoning_content"] = turn.reasoning
-        given = sequence.replies[-1].end if sequence.replies else 0
-        finish_reason = "tool_calls" if "tool_calls" in message else sequence.finish_reason
-        return Completion(message, finish_reason, len(sequence.prompt) + given, len(sequence.response) - given)
+        return sampling_for(request, run, limit - context)
 
 
 @functools.cache

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxrl.data.messages import for_template, read_message
+from jaxrl.data.thinking import split_thinking
 from jaxrl.data.types import Message
 from jaxrl.rollout.endpoint.protocol import ApiError
-from jaxrl.rollout.tool_formats import split_thinking
 from jaxrl.samplers.types import Sequence
 
 
@@ -52,4 +52,4 @@ def _gist(message: Message) -> object:
     if message["role"] != "assistant":
         return message["role"], message["content"]
     calls = [call["function"] for call in for_template([message])[0].get("tool_calls", [])]
-    return "assistant", split_thinking(message["content"])[1].strip(), calls
+    return "assistant", split_thinking(message["content"]).answer.strip(), calls

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxrl.data.control_tokens import any_of
-from jaxrl.data.thinking import split_thinking as split_thinking
 from jaxrl.data.thinking import without_start_of
 from jaxrl.data.types import Message, ToolSchema
 

@@ -45,7 +45,7 @@ class Sequence:
     logprobs: np.ndarray  # the sampler's: after temperature, before top-p and top-k
     loss_mask: np.ndarray  # which response tokens are trained on
     versions: np.ndarray  # the step whose weights sampled each response token
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop" or "length"; inside a server, "abort" too
     routes: np.ndarray | None = None  # the experts of each token: [prompt + response - 1, layers, top_k]
     temperatures: np.ndarray | None = None  # of each response token, if any differs from the run's
     stop_string: str | None = None  # the one that ended the response, if any did

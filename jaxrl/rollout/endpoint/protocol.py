@@ -5,16 +5,16 @@ import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxrl.data.types import Message
 
 Json = dict[str, Any]
 
 _HONOURED = {"model", "messages", "tools", "tool_choice", "parallel_tool_calls", "stream", "stream_options", "stop"}
-_HONOURED |= {"max_tokens", "max_completion_tokens", "temperature", "top_p"}
-# These do not change what a model may answer. A harness's one `seed` would make all of a group's samples the same.
-_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "seed"}
+_HONOURED |= {"max_tokens", "max_completion_tokens", "temperature", "top_p", "seed"}
+# These do not change what a model may answer.
+_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 _IGNORED |= {"prompt_cache_retention"}
 # These are taken only at the value that asks for nothing.
 _NEUTRAL: Json = {
@@ -49,8 +49,16 @@ class ChatRequest:
     temperature: float | None
     top_p: float | None
     stop: tuple[str, ...]
+    seed: int | None  # An episode ignores it: a harness's one seed would make all of a group's samples the same.
     stream: bool
     stream_usage: bool
+
+
+class Draft(NamedTuple):
+    """The start of an answer that is still being sampled. The completion begins with the same."""
+
+    reasoning_content: str = ""
+    content: str = ""
 
 
 @dataclass(frozen=True)
@@ -90,6 +98,7 @@ def read_request(body: object) -> ChatRequest:
         temperature=_number(given, "temperature", "from 0 to 2", 0, 2),
         top_p=_number(given, "top_p", "above 0 and at most 1", math.ulp(0), 1),
         stop=_stop_strings(given.get("stop", [])),
+        seed=_typed(given, "seed", int, 0) if "seed" in given else None,
         stream=_typed(given, "stream", bool, False),
         stream_usage=bool(_typed(given, "stream_options", dict, {}).get("include_usage")),
     )
@@ -100,23 +109,34 @@ def completion_body(completion: Completion, model: str) -> Json:
     return _head("chat.completion", model) | {"choices": [choice], "usage": _usage(completion)}
 
 
-def completion_chunks(completion: Completion, model: str, *, with_usage: bool) -> Iterator[Json]:
-    """A finished completion as the chunks of a stream."""
-    head = _head("chat.completion.chunk", model)
+class Chunks:
+    """Turns an answer's drafts, and then its completion, into the chunks of one stream."""
 
-    def chunk(delta: Json, finish_reason: str | None = None) -> Json:
-        return head | {"choices": [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}]}
+    def __init__(self, model: str, *, with_usage: bool) -> None:
+        self._head = _head("chat.completion.chunk", model)
+        self._with_usage = with_usage
+        self._sent: Draft | None = None
 
-    message = _sent(completion)
-    yield chunk({"role": "assistant"})
-    for key in ("reasoning_content", "content"):
-        if message.get(key) is not None:
-            yield chunk({key: message[key]})
-    for index, call in enumerate(message.get("tool_calls", [])):
-        yield chunk({"tool_calls": [call | {"index": index}]})
-    yield chunk({}, completion.finish_reason)
-    if with_usage:
-        yield head | {"choices": [], "usage": _usage(completion)}
+    def of_draft(self, draft: Draft) -> Iterator[Json]:
+        if self._sent is None:
+            yield self._chunk({"role": "assistant", "content": ""})
+        for key, text, sent in zip(Draft._fields, draft, self._sent or Draft(), strict=True):
+            if len(text) > len(sent):
+                yield self._chunk({key: text[len(sent) :]})
+        self._sent = draft
+
+    def of_completion(self, completion: Completion) -> Iterator[Json]:
+        message = completion.message
+        yield from self.of_draft(Draft(message.get("reasoning_content", ""), message["content"]))
+        for index, call in enumerate(message.get("tool_calls", [])):
+            yield self._chunk({"tool_calls": [call | {"index": index}]})
+        yield self._chunk({}, completion.finish_reason)
+        if self._with_usage:
+            yield self._head | {"choices": [], "usage": _usage(completion)}
+
+    def _chunk(self, delta: Json, finish_reason: str | None = None) -> Json:
+        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
+        return self._head | {"choices": [choice]}
 
 
 def model_body(name: str) -> Json:

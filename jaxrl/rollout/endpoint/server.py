@@ -1,15 +1,15 @@
 """Serves an application on loopback, from a thread of its own."""
 
 import asyncio
-import resource
 import socket
 import threading
 from concurrent.futures import Future
-from contextlib import suppress
 
 from aiohttp import web
 
-_BACKLOG = 4096  # A step's episodes all connect at once.
+from jaxrl.files import raise_open_file_limit
+
+BACKLOG = 4096  # A step's episodes all connect at once.
 _SECONDS_TO_CLOSE = 0.1
 
 
@@ -17,10 +17,8 @@ class LoopbackServer:
     """Takes connections as soon as it is made, on a free port, and answers even while the caller's loop is blocked."""
 
     def __init__(self, app: web.Application) -> None:
-        with suppress(ValueError):  # A client in this process holds two sockets.
-            _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
-        self._socket = socket.create_server(("127.0.0.1", 0), backlog=_BACKLOG)
+        raise_open_file_limit()  # A client in this process holds two sockets.
+        self._socket = socket.create_server(("127.0.0.1", 0), backlog=BACKLOG)
         self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}"
         self._closing: Future[None] = Future()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve(app)), name="jaxrl-chat", daemon=True)
@@ -36,7 +34,7 @@ class LoopbackServer:
         with self._socket:
             await runner.setup()
             try:
-                await web.SockSite(runner, self._socket, backlog=_BACKLOG).start()
+                await web.SockSite(runner, self._socket, backlog=BACKLOG).start()
                 await asyncio.wrap_future(self._closing)
             finally:
                 await runner.cleanup()

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int32, Integer
 
 from jaxrl.samplers.embedded.page_table import Tokens
-from jaxrl.samplers.stop_strings import StopString, find_stop_string
+from jaxrl.samplers.stop_strings import find_stop_string
 from jaxrl.samplers.types import Sampling, Sequence
 
 
@@ -19,6 +19,9 @@ class Request:
     sampling: Sampling
     key: tuple[int, ...]  # see `Sampler.generate`
     version: int  # of the weights
+    is_later_turn: bool = False  # an earlier request of its episode may have left pages
+    stop_tokens: tuple[int, ...] | None = None  # in place of the sampler's own
+    streamed: bool = False  # its tokens are reported as they are sampled
 
 
 class Generation:
@@ -35,7 +38,8 @@ class Generation:
         self.seed = np.frombuffer(digest, "<u4")
         self._tokens = np.pad(request.prompt, (0, request.sampling.max_new_tokens))
         self._logprobs = np.zeros(len(self._tokens), np.float32)
-        self._stop_string: StopString | None = None
+        self._stop_string: str | None = None
+        self._kept: int | None = None  # tokens of the response, once a stop token or a stop string has ended it
 
     @property
     def tokens(self) -> Tokens:
@@ -56,8 +60,8 @@ class Generation:
 
     @property
     def ran_past_its_end(self) -> bool:
-        """Whether its last burst went on after a stop string."""
-        return self._stop_string is not None and self._stop_string.tokens < self.sampled
+        """Whether its last burst went on after the response's end, as the devices know only the sampler's stops."""
+        return self._kept is not None and self._kept < self.sampled
 
     def extend(
         self,
@@ -73,10 +77,15 @@ class Generation:
         self._logprobs[new] = logprobs
         self.length = new.stop
         response = self.tokens[len(self.request.prompt) :]
-        if found := find_stop_string(response, self.request.sampling.stop, text_of, checked):
-            self._stop_string = found
-            self.finish_reason = "stop"
-        elif tokens[-1] in stop_tokens:
+        if self.request.stop_tokens is not None:
+            stop_tokens = self.request.stop_tokens
+        self._kept = next(
+            (count for count, token in enumerate(tokens.tolist(), checked + 1) if token in stop_tokens), None
+        )
+        if found := find_stop_string(response[: self._kept], self.request.sampling.stop, text_of, checked):
+            self._stop_string = found.string
+            self._kept = found.tokens
+        if self._kept is not None:
             self.finish_reason = "stop"
         elif not self.remaining:
             self.finish_reason = "length"
@@ -86,8 +95,8 @@ class Generation:
         self.routes = routes if self.routes is None else np.concatenate([self.routes, routes[len(self.routes) :]])
 
     def result(self) -> Sequence:
-        assert self.finish_reason
-        count = self._stop_string.tokens if self._stop_string else self.sampled
+        """What has been sampled. If the response has not ended, its finish reason is `abort`."""
+        count = self._kept or self.sampled
         response = slice(len(self.request.prompt), len(self.request.prompt) + count)
         return Sequence(
             prompt=self.request.prompt,
@@ -95,7 +104,7 @@ class Generation:
             logprobs=self._logprobs[response].copy(),
             loss_mask=np.ones(count, bool),
             versions=np.full(count, self.request.version, np.int32),
-            finish_reason=self.finish_reason,
+            finish_reason=self.finish_reason or "abort",
             routes=None if self.routes is None else self.routes[: response.stop - 1],
-            stop_string=self._stop_string.string if self._stop_string else None,
+            stop_string=self._stop_string,
         )

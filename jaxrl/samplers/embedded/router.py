@@ -1,7 +1,7 @@
 """Hands requests out to the data shards."""
 
 import heapq
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxrl.samplers.embedded.request import Request
 from jaxrl.samplers.embedded.scheduler import ShardStatus
+
+_MOST_EPISODES = 2**17  # whose shards are remembered; a server never starts afresh
 
 
 class Move(NamedTuple):
@@ -30,14 +32,20 @@ class Router:
         self._most_per_shard = most_per_shard
         self._loads = [0] * shards
         self._queue: deque[Request] = deque()
-        self._returning: list[Request] = []
+        self._returning: list[tuple[int, Request]] = []  # each with its shard
         self._placed: dict[int, tuple[int, Request]] = {}  # each request that a shard has, with that shard, by number
-        self._shard_of_episode: dict[tuple[int, ...], int] = {}
+        self._shard_of_episode: OrderedDict[tuple[int, ...], int] = OrderedDict()  # by last use
 
     def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            is_later_turn = request.key[-1] > 0 and request.key[:-1] in self._shard_of_episode
-            (self._returning if is_later_turn else self._queue).append(request)
+            if request.is_later_turn and request.key[:-1] in self._shard_of_episode:
+                self._returning.append((self._shard_of_episode[request.key[:-1]], request))
+            else:
+                self._queue.append(request)
+
+    def shard_of(self, number: int) -> int | None:
+        """None for a request that no shard has yet."""
+        return self._placed[number][0] if number in self._placed else None
 
     def finish(self, number: int) -> int:
         """Forgets a request that a shard has had, and returns that shard."""
@@ -48,12 +56,12 @@ class Router:
     def cancel(self, numbers: Collection[int]) -> list[tuple[int, int]]:
         """Forgets requests. Returns the shard and the number of each that a shard has."""
         self._queue = deque(request for request in self._queue if request.number not in numbers)
-        self._returning = [request for request in self._returning if request.number not in numbers]
+        self._returning = [(shard, request) for shard, request in self._returning if request.number not in numbers]
         return [(self.finish(number), number) for number in numbers if number in self._placed]
 
     def assign(self, short_of_pages: Collection[int]) -> list[tuple[int, Request]]:
         """The requests to send now, each with its shard. Shards that are short of pages get no new episode."""
-        assigned = [self._place(request, self._shard_of_episode[request.key[:-1]]) for request in self._returning]
+        assigned = [self._place(request, shard) for shard, request in self._returning]
         self._returning = []
         even_share = -(-(sum(self._loads) + len(self._queue)) // len(self._loads))
         by_load = [(load, shard) for shard, load in enumerate(self._loads) if shard not in short_of_pages]
@@ -90,4 +98,7 @@ class Router:
         self._loads[shard] += 1
         self._placed[request.number] = (shard, request)
         self._shard_of_episode[request.key[:-1]] = shard
+        self._shard_of_episode.move_to_end(request.key[:-1])
+        if len(self._shard_of_episode) > _MOST_EPISODES:
+            self._shard_of_episode.popitem(last=False)
         return shard, request

@@ -8,7 +8,8 @@ depend on timing, and a run repeats bit for bit.
 import asyncio
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -17,7 +18,7 @@ from jax.errors import JaxRuntimeError
 from jaxrl.errors import UserError
 from jaxrl.hosts.remote import Remote
 from jaxrl.samplers.embedded.engine import Engine, Report, Submission
-from jaxrl.samplers.embedded.request import Request
+from jaxrl.samplers.embedded.request import Generation, Request
 from jaxrl.samplers.embedded.router import Router
 from jaxrl.samplers.embedded.scheduler import ShardStatus
 from jaxrl.samplers.embedded.spec import SamplerSpec
@@ -29,20 +30,31 @@ _TURNS_TO_SETTLE = 32  # of the event loop: each nested task or `gather` of an e
 _DECODING_PER_HELD_UP = 8  # with more than this, a long prefill takes turns with decoding
 
 
+@dataclass(frozen=True, eq=False)
+class Pending:
+    """A request that has been started. Cancelling its result withdraws it, and frees its pages."""
+
+    request: Request
+    result: asyncio.Future[Sequence]
+    on_tokens: Callable[[np.ndarray], None] | None
+
+
 class EmbeddedSampler(Sampler):
     def __init__(self, engines: Remote[Engine], spec: SamplerSpec) -> None:
         self._engines = engines
         self._spec = spec
         self._version: int | None = None
         self._numbers = itertools.count()
-        self._results: dict[int, asyncio.Future[Sequence]] = {}  # of all unfinished requests, by number
+        self._pending: dict[int, Pending] = {}  # all unfinished requests, by number
         self._arrivals: list[Request] = []
         self._cancelled: set[int] = set()
+        self._aborted: set[int] = set()
         self._serving: asyncio.Task[None] | None = None
         self._is_open = False  # from the end of `publish` to the next, or to `release`
         self._failure: Exception | None = None
         self._counts: Counter[str] = Counter()
         self._page_use = 0.0
+        self._pages_in_use: dict[int, int] = {}  # by shard
 
     async def publish(self, version: int) -> None:
         """Empties the prefix cache even for the same weights, so that an evaluation cannot change the next step."""
@@ -53,6 +65,7 @@ class EmbeddedSampler(Sampler):
         self._router = Router(len(self._statuses), self._spec.most_running)
         self._counts.clear()
         self._page_use = 0.0
+        self._pages_in_use = dict.fromkeys(self._statuses, 0)
         self._is_open = True
 
     async def release(self) -> None:
@@ -60,6 +73,19 @@ class EmbeddedSampler(Sampler):
         await self._engines.call(Engine.release)
 
     async def generate(self, prompt: np.ndarray, sampling: Sampling, key: tuple[int, ...]) -> Sequence:
+        return await self.start(prompt, sampling, key, is_later_turn=key[-1] > 0).result
+
+    def start(
+        self,
+        prompt: np.ndarray,
+        sampling: Sampling,
+        key: tuple[int, ...],
+        *,
+        is_later_turn: bool,
+        stop_tokens: tuple[int, ...] | None = None,
+        on_tokens: Callable[[np.ndarray], None] | None = None,
+    ) -> Pending:
+        """Queues a request. `on_tokens` gets the tokens of each burst but the last."""
         if self._failure:
             raise self._failure
         if not self._is_open or self._version is None:
@@ -71,16 +97,37 @@ class EmbeddedSampler(Sampler):
             )
         if not 0 <= np.min(prompt) <= np.max(prompt) < self._spec.vocab:
             raise ValueError(f"a prompt has token ids outside the model's vocabulary of {self._spec.vocab}")
-        request = Request(next(self._numbers), np.asarray(prompt, np.int32), sampling, key, self._version)
-        result = self._results[request.number] = asyncio.get_running_loop().create_future()
+        number = next(self._numbers)
+        tokens = np.asarray(prompt, np.int32)
+        request = Request(number, tokens, sampling, key, self._version, is_later_turn, stop_tokens, bool(on_tokens))
+        result = asyncio.get_running_loop().create_future()
+        result.add_done_callback(lambda _: self._cancelled.add(number) if result.cancelled() else None)
+        self._pending[number] = Pending(request, result, on_tokens)
         self._arrivals.append(request)
         if self._serving is None or self._serving.done():
             self._serving = asyncio.create_task(self._serve())
-        try:
-            return await result
-        except asyncio.CancelledError:
-            self._cancelled.add(request.number)
-            raise
+        return self._pending[number]
+
+    def abort(self, pending: Pending) -> None:
+        """Has a request finish before the next pass, with what it has sampled so far."""
+        if pending.request.number in self._pending:
+            self._aborted.add(pending.request.number)
+
+    async def abort_all(self) -> None:
+        """Aborts every request, and waits until there is none."""
+        self._aborted |= self._pending.keys()
+        if self._serving:
+            await self._serving
+
+    @property
+    def failure(self) -> Exception | None:
+        """Why the sampler cannot go on, if it cannot."""
+        return self._failure
+
+    @property
+    def pages_in_use(self) -> int:
+        """Those that requests hold, over all shards. The others are free, or hold a prefix until they are needed."""
+        return sum(self._pages_in_use.values())
 
     def take_metrics(self) -> dict[str, float | None]:
         """Since the last `publish`."""
@@ -96,7 +143,7 @@ class EmbeddedSampler(Sampler):
         """Runs passes until no request is left."""
         just_prefilled = False
         try:
-            while self._results:
+            while self._pending:
                 for _ in range(_TURNS_TO_SETTLE):
                     await asyncio.sleep(0)
                 await self._submit()
@@ -111,26 +158,42 @@ class EmbeddedSampler(Sampler):
                     self._take(await self._engines.gather(Engine.decode, width))
         except Exception as error:
             self._failure = _as_fatal(error)
-            for result in self._results.values():
-                if not result.done():
-                    result.set_exception(self._failure)
-            self._results.clear()
+            for pending in self._pending.values():
+                if not pending.result.done():
+                    pending.result.set_exception(self._failure)
+            self._pending.clear()
 
     async def _submit(self) -> None:
         """Sends each host the new requests of its own shards, and the cancellations."""
         self._router.add(sorted(self._arrivals, key=lambda request: request.key))
         self._arrivals = []
         news: dict[int, Submission] = defaultdict(Submission)
-        if self._cancelled:
-            for shard, number in self._router.cancel(self._cancelled):
-                news[shard].cancelled.add(number)
-            self._results = {number: each for number, each in self._results.items() if number not in self._cancelled}
-            self._cancelled = set()
+        self._withdraw(news)
         short_of_pages = {shard for shard, status in self._statuses.items() if status.blocked}
         for shard, request in self._router.assign(short_of_pages):
             news[shard].requests.append(request)
         if news:
             self._take(await self._engines.scatter(Engine.submit, self._by_host(news)))
+
+    def _withdraw(self, news: dict[int, Submission]) -> None:
+        """Ends the cancelled and the aborted requests, or adds them to `news` for the shards that have them."""
+        ended = {number for number in self._cancelled if number in self._pending}
+        for number in self._aborted:
+            pending = self._pending.get(number)
+            if pending is None or pending.result.cancelled():
+                continue
+            if (shard := self._router.shard_of(number)) is not None:
+                news[shard].aborted.add(number)
+            else:
+                pending.result.set_result(Generation(pending.request).result())
+                ended.add(number)
+        self._cancelled = set()
+        self._aborted = set()
+        if ended:
+            for shard, number in self._router.cancel(ended):
+                news[shard].cancelled.add(number)
+            for number in ended:
+                del self._pending[number]
 
     async def _rebalance(self) -> None:
         """Carries requests from the shards that are short of pages to those that have some to spare."""
@@ -157,18 +220,21 @@ class EmbeddedSampler(Sampler):
             self._statuses[shard] = report.status
             self._counts += report.counts
             self._page_use = max(self._page_use, report.status.page_use)
+            self._pages_in_use[shard] = report.pages_in_use
+            for number, tokens in report.streamed.items():
+                if on_tokens := self._pending[number].on_tokens:
+                    on_tokens(tokens)
             for number, sequence in report.finished.items():
                 self._router.finish(number)
-                result = self._results.pop(number)
+                result = self._pending.pop(number).result
                 if not result.cancelled():
                     result.set_result(sequence)
 
     async def _stop_serving(self) -> None:
         """Cancels the requests that abandoned episodes have left, and waits for the pass under way."""
         self._is_open = False
-        for number, result in self._results.items():
-            result.cancel()
-            self._cancelled.add(number)
+        for pending in self._pending.values():
+            pending.result.cancel()
         if self._serving:
             await self._serving
 

@@ -3,14 +3,13 @@
 import asyncio
 import itertools
 import logging
-import resource
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from statistics import fmean
 
 from jaxrl.config import SGLangConfig
 from jaxrl.errors import Stopped, UserError
+from jaxrl.files import raise_open_file_limit
 from jaxrl.samplers.fleet.dispatch import Dispatcher
 from jaxrl.samplers.fleet.member import DesiredState, Member
 from jaxrl.samplers.fleet.server import Server, Unsuitable, open_session
@@ -42,10 +41,7 @@ class Fleet:
         self._failure: Exception | None = None
 
     async def __aenter__(self) -> "Fleet":
-        # Every request in flight holds a socket.
-        with suppress(ValueError):
-            _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+        raise_open_file_limit()  # Every request in flight holds a socket.
         self._session = open_session()
         self._watcher = asyncio.create_task(self._watch())
         return self

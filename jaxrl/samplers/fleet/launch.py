@@ -12,7 +12,7 @@ from jaxrl.config import Config
 from jaxrl.errors import UserError
 from jaxrl.samplers.fleet.compilers import missing_compiler
 from jaxrl.samplers.fleet.install import environment, installed_kind
-from jaxrl.samplers.fleet.routes import RECORDING_RUNNER
+from jaxrl.samplers.fleet.runners import RECORDING_RUNNER
 from jaxrl_sglang import NARROW_ROUTES_VARIABLE, START_METHOD_VARIABLE
 from jaxrl_sglang.serve import CPU_PLATFORM
 

@@ -121,7 +121,7 @@ class FleetSampler(Sampler):
         ticket = next(self._fleet.tickets)
         while not self._has_ended(response, sampling):
             async with self._fleet.dispatcher.place(key[:3], ticket, response.failed_on) as member:
-                await self._sample_on(member, prompt, sampling, response)
+                await self._sample_on(member, prompt, sampling, key, response)
         return self._sequence(prompt, response)
 
     async def generate_on(self, member: Member, prompt: np.ndarray, count: int) -> Sequence:
@@ -158,7 +158,9 @@ class FleetSampler(Sampler):
             return False
         return bool(response.stop_string) or tokens[-1] in self._stop_tokens or len(tokens) == sampling.max_new_tokens
 
-    async def _sample_on(self, member: Member, prompt: np.ndarray, sampling: Sampling, response: _Response) -> None:
+    async def _sample_on(
+        self, member: Member, prompt: np.ndarray, sampling: Sampling, key: tuple[int, ...], response: _Response
+    ) -> None:
         """Samples piece after piece in one place, so that `rollout.partial=false` keeps new weights from between."""
         tokens = response.tokens
         while True:
@@ -166,7 +168,7 @@ class FleetSampler(Sampler):
             asked_for = _end_of_next_piece(checked, sampling)
             piece = dataclasses.replace(sampling, max_new_tokens=asked_for - checked)
             routes_from = sum(map(len, response.routes)) if self._replay else None
-            request = Request([*prompt.tolist(), *tokens], piece, self._stop_tokens, routes_from)
+            request = Request([*prompt.tolist(), *tokens], piece, self._stop_tokens, routes_from, key=key)
             await self._extend(response, request, member)
             response.stop_string = find_stop_string(np.array(tokens, np.int32), sampling.stop, self._text_of, checked)
             if self._has_ended(response, sampling):

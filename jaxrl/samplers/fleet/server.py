@@ -40,6 +40,7 @@ class Request:
     stop_tokens: tuple[int, ...]
     routes_from: int | None = None  # the first position whose routes are wanted
     ignore_eos: bool = False  # not even the model's own stop token ends it
+    key: tuple[int, ...] = ()  # of `Sampler.generate`; `jaxrl serve` draws by it, and SGLang ignores it
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,8 @@ class Server:
                 "ignore_eos": request.ignore_eos,
             },
         }
+        if request.key:
+            body["jaxrl_key"] = [int(part) for part in request.key]
         if request.routes_from is not None:
             body |= {"return_routed_experts": True, "routed_experts_start_len": request.routes_from}
         try:

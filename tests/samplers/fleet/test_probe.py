@@ -1,4 +1,4 @@
-"""The probe's prompts and limits. `test_sglang.py` runs it against real servers."""
+"""The probe's prompts and limits. `test_real_servers.py` runs it against real servers."""
 
 import asyncio
 import dataclasses

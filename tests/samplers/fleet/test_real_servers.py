@@ -1,4 +1,4 @@
-"""Whole runs against real SGLang servers. The trainer is sharded over two devices."""
+"""Whole runs against real servers, SGLang's and those of `jaxrl serve`. The trainer is sharded over two devices."""
 
 import asyncio
 import dataclasses
@@ -27,10 +27,12 @@ from jaxrl.flags import load_config
 from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang import ADMIN_KEY_VARIABLE
 from jaxrl_sglang.store import Store, new_version
-from tests import tiny, tiny_runs
+from tests import servers, tiny, tiny_runs
 from tests.soak import Soak
 
-pytestmark = [pytest.mark.slow, pytest.mark.sglang]
+pytestmark = pytest.mark.slow
+# For SGLang's plugin, its flags, its sharing of GPUs, and its being started and restarted by jaxrl.
+only_sglang = pytest.mark.parametrize("kind", [pytest.param("sglang", marks=pytest.mark.sglang)], indirect=True)
 
 SMALL = {"steps": 3, "data__eval": "", "algorithm__dynamic_sampling": False, "rollout__samples_per_prompt": 4}
 CHUNKS = {"rollout__episode": "delethink", "delethink__chunks": 3, "delethink__keep_head": 1, "delethink__keep_tail": 3}
@@ -89,12 +91,13 @@ def test_log_probabilities_match_after_each_sync(dense, task, tmp_path, capsys, 
     assert not any(key.encode() in content for content in tiny_runs.contents(tmp_path).values())
 
 
-def test_experts_on_two_ranks_match_with_replayed_routes(moe, task, tmp_path):
+def test_experts_on_two_ranks_match_with_replayed_routes(kind, moe, task, tmp_path):
     assert train(moe, task, tmp_path, algorithm__routing_replay=True, mesh__expert=2) == 0
     assert max(column(tmp_path, "mismatch/max_logprob_gap")) < 1e-3
-    whole = (moe.model / "model.safetensors").stat().st_size
-    reads = [int(read) for read in re.findall(r"read (\d+) bytes", moe.log.read_text())]
-    assert len(reads) == 6 and max(reads) < 0.62 * whole
+    if kind == "sglang":  # Its ranks are processes, and each reads for itself.
+        whole = (moe.model / "model.safetensors").stat().st_size
+        reads = [int(read) for read in re.findall(r"read (\d+) bytes", moe.log.read_text())]
+        assert len(reads) == 6 and max(reads) < 0.62 * whole
 
 
 def test_stale_and_partial_responses_keep_their_versions_and_routes(moe, task, tmp_path):
@@ -176,6 +179,7 @@ def test_the_fleet_samples_on_between_the_calls_of_ones_own_loop(dense, task, tm
     assert_each_draw_settled_once(tmp_path, 3)
 
 
+@only_sglang
 def test_colocated_servers_and_trainer_take_turns(dense, task, tmp_path, monkeypatch):
     from jaxrl.trainer.worker import Worker
 
@@ -243,6 +247,7 @@ def test_an_unsuitable_server_is_refused_by_name(dense, moe, task, tmp_path, cap
     assert (cause or f"another {'tokenizer' if fault == 'tokenizer' else 'model'}") in message
 
 
+@only_sglang
 def test_a_server_with_other_rotary_tables_is_refused_unless_the_run_allows_it(dynamic, task, tmp_path, monkeypatch):
     from jaxrl.samplers.fleet import checks
 
@@ -276,6 +281,7 @@ def test_routes_of_all_zeros_are_refused_at_the_start(moe, task, tmp_path, monke
         start(moe, task, tmp_path, algorithm__routing_replay=True, mesh__expert=2)
 
 
+@only_sglang
 def test_other_peoples_health_checks_neither_fail_during_a_load_nor_cost_us_the_server(dense, tmp_path):
     @contextmanager
     def scheduler_held():
@@ -310,7 +316,7 @@ def test_other_peoples_health_checks_neither_fail_during_a_load_nor_cost_us_the_
     assert json.loads(dense.get("jaxrl/state")[1])["ready"]
 
 
-def test_the_plugin_refuses_bad_weights_without_touching_any(dense, tmp_path):
+def test_a_server_refuses_bad_weights_without_touching_any(kind, dense, tmp_path):
     def publish(seed, edit=dict, **changes):
         model = tiny.model(changes={"tie_word_embeddings": True} | changes)
         manifest = Publisher(model, str(tmp_path), 1, 10).publish(tiny.params(model, seed), new_version(seed)).result()
@@ -331,16 +337,20 @@ def test_the_plugin_refuses_bad_weights_without_touching_any(dense, tmp_path):
         return [entry[0] for entry in dense.post("generate", body)[1]["meta_info"]["output_token_logprobs"]]
 
     def renamed(arrays):
-        return arrays | {"norm.weight": dataclasses.replace(arrays["norm.weight"], names=("model.last_norm.weight",))}
+        norm = dataclasses.replace(arrays["norm.weight"], names=("model.last_norm.weight",))
+        return {name: array for name, array in arrays.items() if name != "norm.weight"} | {"last_norm.weight": norm}
 
     assert load(publish(0))[0] == 200
     wanted, damaged = probe(), publish(1)
     next((tmp_path / damaged / "norm.weight").glob("c.*")).unlink()
+    by_sglang = kind == "sglang"
     faults = {
         damaged: "norm.weight",
-        publish(2, lambda arrays: {n: a for n, a in arrays.items() if "k_proj" not in n}): "qkv_proj",
+        publish(2, lambda arrays: {n: a for n, a in arrays.items() if "k_proj" not in n}): "qkv_proj"
+        if by_sglang
+        else "k_proj",
         publish(3, renamed): "no place for the tensor model.last_norm.weight",
-        publish(4, intermediate_size=128): "too large",
+        publish(4, intermediate_size=128): "too large" if by_sglang else "do not fit",
         publish(5, intermediate_size=32): "do not fit",
         new_version(6): "no whole version",
     }
@@ -378,7 +388,7 @@ with tiny_runs.on_devices(2):  # of as many as the tests have, so that their com
 """
 
 
-def test_a_trainer_killed_while_publishing_resumes_and_clears_what_it_left(dense, task, tmp_path):
+def test_a_trainer_killed_while_publishing_resumes_and_clears_what_it_left(kind, dense, task, tmp_path):
     changes = {"steps": 6, "rollout__max_staleness": 1, "rollout__oversample": 1, "checkpoint__every": 1}
     arguments = flags(dense, task, tmp_path, mesh__tensor=2, **changes)
     process = psutil.Popen(
@@ -389,7 +399,9 @@ def test_a_trainer_killed_while_publishing_resumes_and_clears_what_it_left(dense
     assert process.wait(400) == -signal.SIGKILL
     partial = Store(str(tmp_path / "weights")).versions()[-1]
     assert partial.startswith("000003") and not (tmp_path / "weights" / partial / "manifest.json").exists()
-    assert dense.post("pause_generation", {"mode": "abort"})[0] == dense.post("release_memory_occupation", {})[0] == 200
+    if kind == "sglang":
+        assert dense.post("pause_generation", {"mode": "abort"})[0] == 200
+        assert dense.post("release_memory_occupation", {})[0] == 200
 
     assert cli.main(["train", *arguments]) == 0
     assert partial not in dense.log.read_text() and not (tmp_path / "weights" / partial).exists()
@@ -420,7 +432,7 @@ def test_with_every_server_gone_the_run_saves_and_says_why(dense, task, tmp_path
     async def collect(trainer):
         if trainer.run.step == 1:
             listed.write_text(dead)
-            await trainer.sampler._fleet.until(lambda: dead in trainer.sampler._fleet.members)
+            await trainer.source.sampler._fleet.until(lambda: dead in trainer.source.sampler._fleet.members)
         return await original(trainer)
 
     monkeypatch.setattr(Trainer, "collect", collect)
@@ -430,6 +442,7 @@ def test_with_every_server_gone_the_run_saves_and_says_why(dense, task, tmp_path
     assert (tmp_path / "run" / "checkpoints" / "1").exists()
 
 
+@only_sglang
 def test_a_started_server_is_killed_while_syncing_and_while_generating_and_rejoins(dense, task, tmp_path, monkeypatch):
     """The fleet's other server is the shared one, which saves starting a second."""
     from jaxrl.samplers.fleet.local import LocalServers
@@ -459,12 +472,12 @@ def test_a_started_server_is_killed_while_syncing_and_while_generating_and_rejoi
 
     async def collect(trainer):
         number = trainer.run.step + 1
-        fleet = trainer.sampler._fleet
+        fleet = trainer.source.sampler._fleet
         await asyncio.wait_for(fleet.until(lambda: all(m.joined and m.current for m in fleet.members.values())), 400)
         now["step"] = number
         if number != 2:  # or the first to load might finish these few requests alone
-            await trainer.sampler.publish(number - 1)
-            await trainer.sampler.ready(number - 1)
+            await trainer.source.sampler.publish(number - 1)
+            await trainer.source.sampler.ready(number - 1)
             await fleet.until(lambda: fleet.settled)
         return await original_collect(trainer)
 
@@ -481,6 +494,53 @@ def test_a_started_server_is_killed_while_syncing_and_while_generating_and_rejoi
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+@only_sglang
+def test_jaxrl_serve_on_two_hosts_samples_as_the_trainer_does_and_its_loss_costs_no_draw(
+    dense, task, tmp_path, monkeypatch
+):
+    """The fleet's other server is SGLang's."""
+    from jaxrl.samplers.fleet.server import Server
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        cluster = [f"--config.hosts.coordinator=127.0.0.1:{taken.getsockname()[1]}", "--config.hosts.count=2"]
+    command = ["serve", str(dense.model), "--port=0", "--config.rollout.slots=8", "--config.hosts.timeout=30", *cluster]
+    follower = servers.start([*command, "--config.hosts.index=1"], tmp_path / "host_1.log", JAX_NUM_CPU_DEVICES="1")
+    original = Server.generate
+    served = Counter()
+
+    async def generate(server, request):
+        if server.url == pair.url and request.key[1:2] == (3,) and not served["killed"]:
+            served["killed"] = 1
+            follower.kill()
+        reply = await original(server, request)
+        served[server.url] += 1
+        return reply
+
+    try:
+        with servers.running(
+            dense.model, [*command, "--config.hosts.index=0"], folder=tmp_path, JAX_NUM_CPU_DEVICES="1"
+        ) as pair:
+            assert train(pair, task, tmp_path / "pair", steps=1, mesh__tensor=2) == 0
+            embedded = {"rollout__engine": "embedded", "rollout__urls": ""}
+            assert train(pair, task, tmp_path / "embedded", steps=1, mesh__tensor=2, **embedded) == 0
+            on_pair, on_trainer = (
+                {(r["draw"], r["sample"]): r["response"] for r in records(tmp_path / name)}
+                for name in ("pair", "embedded")
+            )
+            assert on_pair == on_trainer
+
+            monkeypatch.setattr(Server, "generate", generate)
+            changes = {"steps": 6, "rollout__max_staleness": 2, "rollout__urls": f"{pair.url},{dense.url}"}
+            assert train(pair, task, tmp_path / "run", mesh__tensor=2, sglang__concurrency=4, **changes) == 0
+            assert pair.process.wait(60) not in (0, None), "a launcher must start it again"
+    finally:
+        follower.kill()
+    assert served["killed"] and served[pair.url] and sum(column(tmp_path / "run", "fleet/retries")) > 0
+    assert column(tmp_path / "run", "groups/kept") == [4] * 6
+    assert_each_draw_settled_once(tmp_path / "run", 6)
+
+
+@only_sglang
 def test_a_short_soak_settles_every_draw_once(dense, tmp_path):
     """It comes last, since it kills the shared server."""
     soak = Soak(tmp_path / "soak", dense.model, dense.process, dense.model.parent / "servers/node.txt", staleness=2)

@@ -1,0 +1,53 @@
+"""Where a server listens, and the file in which it says so."""
+
+import ipaddress
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from etils import epath
+
+from jaxrl.errors import UserError
+from jaxrl.files import write_atomically
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int  # 0 for any that is free
+    advertise: str | None  # this machine's name in the URL
+    list_file: str | None
+
+    def bind(self) -> socket.socket:
+        """Takes the port, so that a mistake shows before the weights load. Connections are refused until it listens."""
+        taken = socket.socket(socket.AF_INET6 if ":" in self.host else socket.AF_INET)
+        try:
+            taken.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            taken.bind((self.host, self.port))
+        except (OSError, OverflowError) as error:
+            taken.close()
+            raise UserError(f"Cannot listen on {self.host}, port {self.port}: {error}") from None
+        return taken
+
+    def url_of(self, bound: socket.socket) -> str:
+        name = self.advertise or (socket.getfqdn() if ip_of(bound).is_unspecified else self.host)
+        return f"http://{f'[{name}]' if ':' in name else name}:{bound.getsockname()[1]}"
+
+    @contextmanager
+    def listed(self, url: str) -> Iterator[None]:
+        """Keeps `url` in the list file, if there is one, for a trainer's `rollout.urls_file`."""
+        if not self.list_file:
+            yield
+            return
+        file = epath.Path(self.list_file).expanduser()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(file, f"{url}\n".encode())
+        try:
+            yield
+        finally:
+            file.unlink(missing_ok=True)
+
+
+def ip_of(bound: socket.socket) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    return ipaddress.ip_address(bound.getsockname()[0])

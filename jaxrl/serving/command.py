@@ -1,0 +1,113 @@
+"""`jaxrl serve`: checks all that it can, loads the weights, and answers requests until it is stopped."""
+
+import asyncio
+import logging
+import socket
+from contextlib import ExitStack
+
+from aiohttp import web
+
+from jaxrl.errors import Stopped, UserError
+from jaxrl.files import raise_open_file_limit
+from jaxrl.hosts.commands import Hosts, join
+from jaxrl.hosts.process import configure_process
+from jaxrl.planning.estimate import device_capacity
+from jaxrl.planning.server_size import server_spec
+from jaxrl.rollout.endpoint.server import BACKLOG
+from jaxrl.runs import checkpoints, resume
+from jaxrl.samplers.embedded.spec import SamplerSpec
+from jaxrl.secrets import API_KEY_VARIABLE
+from jaxrl.serving.access import Access
+from jaxrl.serving.address import Address, ip_of
+from jaxrl.serving.app import build_app, most_body_bytes
+from jaxrl.serving.chats import Chats
+from jaxrl.serving.service import Service
+from jaxrl.serving.target import Target
+from jaxrl.serving.worker import ServingWorker, merged_model
+from jaxrl.trainer.announcements import announce_model
+from jaxrl.trainer.base_model import BaseModel
+
+log = logging.getLogger("jaxrl")
+
+_USUAL_CONTEXT = 32768  # A model's own can be a million tokens, and the cache must hold one whole sequence.
+_LEAST_REQUESTS = 1024
+_REQUESTS_PER_SLOT = 4
+_SECONDS_TO_ANSWER = 5.0  # for the requests that a stop has ended
+
+
+def serve(target: Target, address: Address, context_length: int | None, max_requests: int | None) -> None:
+    """Every host of a slice calls this, and host 0 listens. It ends by raising, as `Stopped` on a stop signal."""
+    config = target.config
+    base = BaseModel(config)
+    # A preempted slice comes back with empty disks, but its trainer's bucket keeps the compiled programs.
+    configure_process(config.run_dir if "://" in config.run_dir else None)
+    with join(config.hosts, lambda: ServingWorker(base)) as hosts, ExitStack() as cleanup:
+        if not hosts.is_leader:
+            return
+        bound = cleanup.enter_context(address.bind())
+        spec = _check_and_size(target, base, context_length)
+        service = Service(hosts.worker, spec)
+        slots = spec.slots * base.model.layout.shards("tokens")
+        access = Access(ip_of(bound).is_loopback, max_requests or max(_LEAST_REQUESTS, _REQUESTS_PER_SLOT * slots))
+        chats = Chats(service, base)
+        _announce(target, base, spec, access, chats)
+        app = build_app(service, chats, base, target.name, access)
+        asyncio.run(_run(hosts, service, target, app, address, bound))
+
+
+def _check_and_size(target: Target, base: BaseModel, context_length: int | None) -> SamplerSpec:
+    base.check()
+    if checkpoint := target.checkpoint:
+        description = resume.describe_run(target.config, base.pretrained.fingerprint(), "")
+        resume.check_weights(checkpoints.read_record(checkpoint), description, checkpoint)
+    positions = base.model.arch.max_positions
+    if context_length and context_length > positions:
+        raise UserError(f"--context-length ({context_length}) exceeds the model's {positions} positions.")
+    longest = context_length or min(target.longest_sequence or _USUAL_CONTEXT, positions)
+    return server_spec(target.config, merged_model(base), longest, base.stop_tokens, device_capacity())
+
+
+def _announce(target: Target, base: BaseModel, spec: SamplerSpec, access: Access, chats: Chats) -> None:
+    announce_model(target.config.model, base.model)
+    log.info("Weights: %s.", target.checkpoint or target.config.model.path)
+    log.info("Each data shard has %d slots and a cache of %s tokens.", spec.slots, f"{spec.pages * spec.page_size:,}")
+    log.info(
+        "Limits: %s tokens in a sequence, %s bytes in a request, and %s requests at once.",
+        *(f"{n:,}" for n in (spec.longest_sequence, most_body_bytes(spec.longest_sequence), access.most_requests)),
+    )
+    if not access.on_loopback and not access.has_key:
+        log.warning("%s is not set, so anyone who can reach this server can chat with it.", API_KEY_VARIABLE)
+    try:
+        _ = chats.chat
+    except UserError as error:
+        log.warning("This server will refuse chats. %s", error)
+    log.info("Loading the weights and compiling, which can take minutes.")
+
+
+async def _run(
+    hosts: Hosts[ServingWorker],
+    service: Service,
+    target: Target,
+    app: web.Application,
+    address: Address,
+    bound: socket.socket,
+) -> None:
+    await hosts.worker.call(ServingWorker.build, service.spec, target.checkpoint)
+    await service.open()
+    raise_open_file_limit()
+    # A request is cancelled when its client leaves, which frees its pages.
+    runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=_SECONDS_TO_ANSWER)
+    await runner.setup()
+    url = address.url_of(bound)
+    with hosts.catching_stop_signals():
+        try:
+            await web.SockSite(runner, bound, backlog=BACKLOG).start()
+            with address.listed(url):
+                log.info("Serving %s at %s/v1.", target.name, url)
+                print(url, flush=True)
+                while not hosts.stop_signal and not service.failure:
+                    await asyncio.sleep(0.1)
+        finally:
+            await service.close()
+            await runner.cleanup()
+    raise service.failure or Stopped("The server has stopped.", 128 + hosts.stop_signal)
