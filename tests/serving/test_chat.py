@@ -1,6 +1,7 @@
 """The real `openai` client against a real `jaxrl serve`, on two data shards."""
 
 import asyncio
+import functools
 import itertools
 import json
 import signal
@@ -13,6 +14,7 @@ from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang import ADMIN_KEY_VARIABLE
 from jaxrl_sglang.store import new_version
 from tests import servers, tiny, tiny_runs
+from tests.manual import run_snippet
 from tests.rollout import chatting
 
 openai = pytest.importorskip("openai")
@@ -185,6 +187,15 @@ def test_an_answer_carries_on_when_new_weights_come(server, weights):
     assert health(server)["requests"] == 1, "the load must have met it"
     text += "".join(chunk.choices[0].delta.content or "" for chunk in stream)
     assert text == "0123~" * 80
+
+
+def test_the_manuals_client_prints_the_answer(server, weights, tmp_path, monkeypatch, capsys):
+    weights("scripted")
+    client = client_of(server)
+    client.chat.completions.create = functools.partial(client.chat.completions.create, max_tokens=7)
+    monkeypatch.setattr(openai, "OpenAI", lambda **_: client)
+    run_snippet("docs/serve.md#serving", tmp_path)
+    assert capsys.readouterr().out == "0123~01"
 
 
 def test_keys_and_limits(server):
