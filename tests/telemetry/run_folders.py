@@ -75,6 +75,28 @@ def mixture_run(folder):
     return folder
 
 
+def supervised_run(folder):
+    describe(folder, {"steps": 2, "model.path": "tiny", "sft.enabled": True})
+    line = {"examples/trained": 3, "examples/dropped": 1, "time/step": 4, "time/data": 1, "time/train": 3}
+    lines = [
+        {"step": 0, "eval/loss": 2.5, "eval/examples": 2},
+        {"step": 1, "loss": 2.0, "epoch": 0.25} | line,
+        {"step": 2, "loss": 1.0, "epoch": 0.5, "eval/loss": 1.25, "eval/examples": 2} | line,
+    ]
+    write_lines(folder / "metrics.jsonl", lines)
+
+    def example(row):
+        texts = {"prompt": f"question {row}", "spans": ["yes", MARKUP, "yes again"]}
+        return {"row": row, "place": f"chats.jsonl, line {row + 1}", "length": 20, "trained_tokens": 6} | texts
+
+    dropped = {"draw": 1, "row": 8, "place": "chats.jsonl, line 9", "status": "dropped_template_error", "error": "Oh"}
+    write_lines(folder / "trajectories/step_000002.jsonl", [example(4) | {"draw": 0, "status": "trained"}, dropped])
+    for step, losses in {0: [2, 3], 2: [0, 2.5]}.items():
+        records = [example(row) | {"loss": loss} for row, loss in enumerate(losses)]
+        write_lines(folder / f"evaluations/step_{step:06d}.jsonl", records)
+    return folder
+
+
 def atari_run(folder, game="Pong"):
     describe(folder, {"env.game": game}, kind="control")
 

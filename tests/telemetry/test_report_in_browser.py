@@ -7,7 +7,16 @@ import pytest
 
 from jaxrl.telemetry.report import write_report
 from tests.telemetry.browser import chromium
-from tests.telemetry.run_folders import MARKUP, atari_run, describe, group, language_run, mixture_run, write_lines
+from tests.telemetry.run_folders import (
+    MARKUP,
+    atari_run,
+    describe,
+    group,
+    language_run,
+    mixture_run,
+    supervised_run,
+    write_lines,
+)
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +156,7 @@ def test_every_step_of_a_large_evaluation_has_the_same_problems(tab, tmp_path, l
         tab.choose("step", step)
         held[step] = [option.partition(" · ")[0] for option in tab.options("group") if "prompt only" not in option]
     assert held["0"] == held["5"] == held["10"] and 10 < len(held["0"]) < 100
+    assert f"holds 3 of 3 steps, and {len(held['0'])} of this step's 100 groups" in tab.text("#coverage")
 
 
 def test_a_followed_problem_is_never_swapped_for_another(tab, tmp_path, little_room):
@@ -157,11 +167,11 @@ def test_a_followed_problem_is_never_swapped_for_another(tab, tmp_path, little_r
     first = tab.chosen("group")[0].partition(" · ")[0]  # followed too, though the reader never touched its menu
     tab.choose("step", "10")
     assert responses(tab) == [f"{first} at 10"]
-    assert "step 0: 0 of 1 step 10: 1 of 1" in tab.text("#shown")
+    assert "step 0: 0 of 1 correct step 10: 1 of 1 correct" in tab.text("#shown")
 
     tab.choose("run", "fewer")
     assert tab.text("#shown") == "" and tab.chosen("step", "group") == ["8", f"{first} · absent"]
-    assert "no responses of step 10 here" in tab.text("#notice") and f"{first}, is not in" in tab.text("#notice")
+    assert "nothing of step 10 here" in tab.text("#notice") and f"{first}, is not in" in tab.text("#notice")
     tab.choose("run", "other")
     assert responses(tab) == [f"{first} at 10"] and "has another prompt here" in tab.text("#notice")
     tab.choose("run", "run")
@@ -352,3 +362,30 @@ def test_a_problem_is_found_by_its_text(tab, tmp_path, little_room):
 
     tab.type("#find", "pears")
     assert tab.text("#searched").startswith("0 matches") and tab.texts("#found button") == []
+
+
+def test_a_supervised_run_shows_its_losses_and_which_text_is_in_them(tab, tmp_path):
+    tab.open(report(supervised_run(tmp_path / "warm")))
+    assert "2.5 → 1.25 steps 0 → 2 2 examples 2 → 1 steps 1 → 2 6 up to epoch 0.5 2 dropped" in tab.text(".summary")
+    assert tooltip(tab, "Loss", 2) == "step 2 training 1 held-out 1.25"
+    assert "update 6 s · 75% waiting for data 2 s · 25%" in tab.text(".bars")
+    assert tab.texts(".passage small") == ["In the loss", "Not in the loss", "In the loss"]
+    assert tab.texts("#shown pre") == ["question 4", "yes", MARKUP, "yes again"]
+    assert "line 5 · 6 of 20 tokens in the loss" in tab.text("#shown")
+    assert not re.search("reward|accuracy|correct|group|response|sampl", tab.text(), re.IGNORECASE)
+    tab.choose("group", "dropped_template_error")
+    assert tab.text("#shown") == "chats.jsonl, line 9 Oh"
+    tab.type("#find", "question 0")
+    tab.press("Enter")
+    assert tab.chosen("group") == ["row 0 · loss 0"] and "step 0: loss 2 step 2: loss 0" in tab.text("#shown")
+
+
+def test_a_supervised_run_has_a_section_of_its_own_beside_rl(tab, tmp_path):
+    tab.open(report(supervised_run(tmp_path / "warm"), language_run(tmp_path / "rl")))
+    assert tab.texts("h2.kind") == ["Reinforcement learning", "Supervised fine-tuning"]
+    assert tab.texts(f"#language {plot('Reward')}") and tab.texts(f"#supervised {plot('Loss')}")
+    assert "warm" not in tab.text("#language") and tab.text("#groups") == "Groups and examples"
+    tab.choose("run", "rl")
+    assert responses(tab) == ["step 3", "no"]
+    tab.click("#language .summary input")
+    assert tab.options("run") == ["warm"] and tab.texts("#shown pre")[0] == "question 4"

@@ -47,15 +47,27 @@ function drawResponse(response) {
   );
 }
 
+// A result is [correct responses, all responses], or a supervised example's loss.
+const describeResult = (result) => (Array.isArray(result) ? `${result[0]} of ${result[1]} correct` : `loss ${number(result)}`);
+
 // A held-out problem's results at each of the page's steps.
 function drawProgress(progress) {
-  const entries = progress.map(([step, correct, size]) => html("span", {}, `step ${number(step)}: `, html("b", {}, `${correct} of ${size}`)));
-  return [html("h3", {}, "Correct, by step"), html("div", { class: "progress" }, ...entries)];
+  const entries = progress.map(([step, result]) => html("span", {}, `step ${number(step)}: `, html("b", {}, describeResult(result))));
+  return [html("h3", {}, "By step"), html("div", { class: "progress" }, ...entries)];
+}
+
+function drawExample({ place, length, trained_tokens: trained, error, passages }) {
+  const tokens = length !== undefined && `${number(trained)} of ${counted(length, "token")} in the loss`;
+  return [
+    html("h3", {}, [place, tokens].filter(Boolean).join(" · ")),
+    html("div", { class: "example turns" }, error && text(error), ...passages.map(drawPassage)),
+  ];
 }
 
 function drawResponses(group, file) {
   const { responses, size } = group;
-  if (!responses.length) return [html("p", { class: "warning" }, `The page had no room for this problem's responses. They are in ${file}, with row ${group.row}.`)];
+  if (!responses.length) return [html("p", { class: "warning" }, `The page had no room for more than the prompt. The rest is in ${file}, with row ${group.row}.`)];
+  if ("place" in responses[0]) return drawExample(responses[0]);
   const best = (a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE);
   const count = responses.length < size ? `The first ${responses.length} of ${size} responses` : counted(size, "response");
   return [
@@ -66,8 +78,8 @@ function drawResponses(group, file) {
 
 function drawGroup(group, progress, file) {
   return [
-    html("h3", {}, `Prompt, from row ${group.row}`),
-    text(group.prompt),
+    // A supervised run saves no text of an example that it dropped.
+    ...(group.prompt[0] || Array.isArray(group.result) ? [html("h3", {}, `Prompt, from row ${group.row}`), text(group.prompt)] : []),
     ...(group.answer[0] ? [html("h3", {}, "Answer"), text(group.answer)] : []),
     ...(progress.length > 1 ? drawProgress(progress) : []),
     ...drawResponses(group, file),
@@ -81,5 +93,5 @@ function problemName({ label, task, row }) {
 
 function groupTitle(group) {
   const reward = group.reward !== null && `mean reward ${number(group.reward, "", 3)}`;
-  return [problemName(group), `${group.correct} of ${group.size} correct`, reward].filter(Boolean).join(" · ");
+  return [problemName(group), group.result !== null && describeResult(group.result), reward].filter(Boolean).join(" · ");
 }

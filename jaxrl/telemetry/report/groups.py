@@ -2,10 +2,10 @@
 
 from typing import Any, TypedDict
 
-from jaxrl.telemetry.report.response_files import Draw
+from jaxrl.telemetry.report.response_files import Draw, Result
 from jaxrl.telemetry.report.run import is_number
-from jaxrl.telemetry.report.texts import Text, clip
-from jaxrl.telemetry.report.turns import count_turns, passages
+from jaxrl.telemetry.report.texts import Text, as_text, clip
+from jaxrl.telemetry.report.turns import count_turns, passages, span_passages
 
 MOST_RESPONSES = 64  # of a group
 
@@ -21,7 +21,7 @@ class Group(TypedDict):
     prompt: Text
     answer: Text
     size: int
-    correct: int
+    result: Result
     reward: float | None
     responses: list[dict[str, object]]
 
@@ -29,6 +29,7 @@ class Group(TypedDict):
 def to_group(draw: Draw, records: list[dict[str, Any]], limit: int) -> Group:
     """`records` are the draw's lines, parsed. `limit` is the most characters of one text."""
     rewards = [record["reward"] for record in records if is_number(record.get("reward"))]
+    describe = _example if draw.is_example else _response
     return {
         "label": draw.pile.label,
         "task": draw.pile.task,
@@ -38,9 +39,19 @@ def to_group(draw: Draw, records: list[dict[str, Any]], limit: int) -> Group:
         "prompt": clip(draw.problem.prompt, limit),
         "answer": clip(draw.problem.answer, limit),
         "size": len(records),
-        "correct": draw.correct,
+        "result": draw.result,
         "reward": sum(rewards) / len(rewards) if rewards else None,
-        "responses": [_response(record, limit) for record in records[:MOST_RESPONSES]],
+        "responses": [describe(record, limit) for record in records[:MOST_RESPONSES]],
+    }
+
+
+def _example(record: dict[str, Any], limit: int) -> dict[str, object]:
+    """A supervised run's example. One that was dropped has only its place, and perhaps an error."""
+    return {
+        "place": as_text(record.get("place"))[:limit],
+        **{key: record[key] for key in ("length", "trained_tokens") if is_number(record.get(key))},
+        **({"error": clip(record["error"], limit)} if "error" in record else {}),
+        "passages": span_passages(_list(record.get("spans")), limit),
     }
 
 

@@ -26,13 +26,13 @@ function listedProblems(source) {
 // A step's groups, and then the problems whose responses the page had no room for.
 function groupsOf(source, step) {
   const held = new Set(step.groups.map(problemKey)), index = source.steps.indexOf(step);
-  const others = [...listedProblems(source)].filter(([key, { results }]) => results[index] && !held.has(key));
-  return [...step.groups, ...others.map(([, each]) => ({ ...each, correct: each.results[index][0], size: each.results[index][1] }))];
+  const others = [...listedProblems(source)].filter(([key, { results }]) => results[index] !== null && !held.has(key));
+  return [...step.groups, ...others.map(([, each]) => ({ ...each, result: each.results[index] }))];
 }
 
 function progressOf(source, group) {
   const results = listedProblems(source).get(problemKey(group))?.results ?? [];
-  return results.flatMap((result, i) => (result ? [[source.steps[i].step, ...result]] : []));
+  return results.flatMap((result, i) => (result === null ? [] : [[source.steps[i].step, result]]));
 }
 
 // `changesFor` gives the change to the view that choosing an item makes.
@@ -91,7 +91,7 @@ function chooseGroup(source, groups) {
 function notices(source, step, group) {
   const problem = source.held_out && view.problem;
   return [
-    view.step !== undefined && view.step !== step.step && `The page has no responses of step ${number(view.step)} here. Step ${number(step.step)} is the nearest.`,
+    view.step !== undefined && view.step !== step.step && `The page has nothing of step ${number(view.step)} here. Step ${number(step.step)} is the nearest.`,
     problem && !group && `The problem that you were following, ${problemName(problem)}, is not in the page at this step.`,
     problem && group && group.digest !== problem.digest && `Row ${group.row} has another prompt here than the one that you were following.`,
   ].filter(Boolean);
@@ -106,9 +106,10 @@ function showGroup() {
   const group = chooseGroup(source, groups);
   const held = groups.filter((each) => each.responses.length).length;
   const total = task ? (new Map(step.tasks).get(task) ?? 0) : step.total;
+  byId("unit").textContent = run.kind === "supervised" ? "Example" : "Group";
   byId("coverage").textContent =
     `The page holds ${source.steps.length} of ${counted(source.total, "step")}, ` +
-    `and ${number(held)} of this step's ${counted(total, "group")}${task && ` of ${task}`}.`;
+    `and ${number(held)} of this step's ${counted(total, run.kind === "supervised" ? "saved example" : "group")}${task && ` of ${task}`}.`;
   byId("notice").textContent = notices(source, step, group).join(" ");
   byId("shown").replaceChildren(...(group ? drawGroup(group, progressOf(source, group), step.file) : []));
 }

@@ -20,7 +20,8 @@ from jaxrl.telemetry.report.texts import counted, script_json
 
 PAGE_BYTES = 12 * 2**20  # for the responses of all runs together
 
-_KINDS = {"language": "Language models", "control": "Atari"}
+_KINDS = {"language": "Reinforcement learning", "supervised": "Supervised fine-tuning", "control": "Atari"}
+_BROWSERS = {"language": "groups", "supervised": "examples"}
 _LONGEST_SETTING = 4000  # characters
 # They run as one script, in this order.
 _SCRIPTS = ("nodes.js", "view.js", "tooltips.js", "charts.js", "runs.js", "groups.js", "menus.js", "search.js")
@@ -34,13 +35,13 @@ def write_report(run_dirs: list[str], out: str | None = None) -> str:
         run.name = name
         run.index = index
     sampled: list[dict[str, object]] = []
-    language_runs = sum(run.kind == "language" for run in runs)
+    language_runs = sum(run.kind != "control" for run in runs)
     for run in runs:
         with explaining(f"Cannot read {run.path}"):
             read_metrics(run)
-            sources = sample_responses(run, PAGE_BYTES // language_runs) if run.kind == "language" else []
+            sources = sample_responses(run, PAGE_BYTES // language_runs) if run.kind != "control" else []
             if sources:
-                sampled.append({"name": run.name, "sources": sources})
+                sampled.append({"name": run.name, "kind": run.kind, "sources": sources})
     page = _render(runs, sampled)
     with explaining(f"Cannot write {target}", "Choose another place with --out."):
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -75,11 +76,15 @@ def _names(runs: Sequence[Run]) -> list[str]:
 
 def _render(runs: list[Run], sampled: list[dict[str, object]]) -> str:
     by_kind = {kind: [run for run in runs if run.kind == kind] for kind in _KINDS}
+    # The groups and examples of all runs share one set of menus, in the last section that has any.
+    browsed = [kind for kind in _BROWSERS if any(each["kind"] == kind for each in sampled)]
+    browser = " and ".join(_BROWSERS[kind] for kind in browsed).capitalize()
     sections = [
         {
             "kind": kind,
             "title": _KINDS[kind],
             "runs": own,
+            "browser": browser if kind in browsed[-1:] else "",
             "summary": summary(own),
             "panels": panels(own),
             "tasks": task_table(own),

@@ -18,10 +18,10 @@ _CONDITION_KEYS = ("delay_frames", "score", "score_low", "score_high")
 
 def panels(runs: list[Run]) -> dict[str, list[Chart]]:
     """Returns the charts of some runs of one kind, by heading, and notes on each run what they leave out."""
-    control = runs[0].kind == "control"
+    kind = runs[0].kind
     points = max(_FEWEST_POINTS, MOST_POINTS * 6 // max(6, len(runs)))
-    charts = Charts(runs, "decisions" if control else "step", points)
-    made = _control(charts) if control else _language(charts)
+    charts = Charts(runs, "decisions" if kind == "control" else "step", points)
+    made = {"language": _language, "supervised": _supervised, "control": _control}[kind](charts)
     made |= {"Time": time_charts(charts), "Memory": memory_charts(charts)}
     others = [key for key in charts.logged() if key not in charts.shown]
     made["Other metrics"] = [charts.lines(key, key) for key in others[:MOST_OTHER_METRICS]]
@@ -37,9 +37,9 @@ def panels(runs: list[Run]) -> dict[str, list[Chart]]:
     return {heading: [chart for chart in each if chart] for heading, each in made.items() if any(each)}
 
 
-def evaluation_sets(runs: list[Run]) -> dict[str, str]:
-    """Returns the key of each set's accuracy, by the set's name. `data.eval` has an empty name."""
-    matches = (re.fullmatch(r"eval/(?:(.+)/)?accuracy", key) for run in runs for key in run.series)
+def evaluation_sets(runs: list[Run], figure: str = "accuracy") -> dict[str, str]:
+    """Returns the key of each set's `figure`, by the set's name. `data.eval` has an empty name."""
+    matches = (re.fullmatch(f"eval/(?:(.+)/)?{figure}", key) for run in runs for key in run.series)
     return dict(sorted((match[1] or "", match[0]) for match in matches if match))
 
 
@@ -66,6 +66,27 @@ def _language(charts: Charts) -> dict[str, list[Chart | None]]:
             charts.lines("Mean log-probability gap", "mismatch/mean_logprob_gap", "nats"),
             charts.lines("Largest log-probability gap", "mismatch/max_logprob_gap", "nats", peak=True),
             charts.lines("Gradient norm", "grad_norm"),
+        ],
+    }
+
+
+def _supervised(charts: Charts) -> dict[str, list[Chart | None]]:
+    sets = evaluation_sets(list(charts.runs), "loss")
+    charts.shown |= {key.removesuffix("loss") + size for key in sets.values() for size in ("examples", "tokens")}
+    return {
+        "Learning": [
+            charts.lines("Loss", {"loss": "training", "eval/loss": "held-out"}, "nats"),
+            *(charts.lines(f"Loss on {name or 'the held-out set'}", key, "nats") for name, key in sets.items()),
+        ],
+        "Data": [
+            charts.lines("Examples", {"examples/trained": "trained on", "examples/dropped": "dropped"}),
+            charts.lines("Tokens", {"tokens/packed": "all", "tokens/trained": "in the loss"}),
+            charts.lines("Padding", "tokens/padding", "%"),
+        ],
+        "Stability": [
+            charts.lines("Gradient norm", "grad_norm"),
+            charts.lines("Learning rate", "learning_rate"),
+            charts.lines("Entropy", "entropy", "nats"),
         ],
     }
 

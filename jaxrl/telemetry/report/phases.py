@@ -3,7 +3,7 @@
 from jaxrl.telemetry.report.charts import Chart, Charts
 from jaxrl.telemetry.report.run import Run, Series
 
-# The page's name for each phase of memory.csv. Only time has `other`.
+# The page's name for each phase of memory.csv. Only time has `other` and `data`.
 _NAMES = {
     "rollout": "waiting for samples",
     "actor_update": "update",
@@ -13,14 +13,16 @@ _NAMES = {
     "reference_logprob": "preparing the update",
     "checkpoint": "checkpoint",
     "initializing": "start-up",
+    "data": "waiting for data",
 }
 _MEMORIES = {"peak_mib": "Device memory", "allocator_peak_mib": "Allocator memory", "host_peak_mib": "Host memory"}
 
 
 def time_by_phase(run: Run) -> dict[str, Series]:
     """Splits `time/step` into parts that add up to it, and adds evaluation, which is outside it."""
-    phases = {phase: Series() for phase in ("rollout", "actor_update", "weight_sync", "other")}
-    idle, sample, train = (dict(run.series[f"time/{key}"]) for key in ("trainer_idle", "sample", "train"))
+    waited_for, key = ("data", "time/data") if run.kind == "supervised" else ("rollout", "time/trainer_idle")
+    phases = {phase: Series() for phase in (waited_for, "actor_update", "weight_sync", "other")}
+    idle, sample, train = (dict(run.series[each]) for each in (key, "time/sample", "time/train"))
     for step, whole in run.series["time/step"]:
         waiting = idle.get(step, 0)
         updating = train.get(step, 0)
@@ -33,7 +35,7 @@ def time_by_phase(run: Run) -> dict[str, Series]:
 
 
 def time_charts(charts: Charts) -> list[Chart | None]:
-    charts.shown |= {"time/sample", "time/trainer_idle", "time/train", "time/eval"}
+    charts.shown |= {"time/sample", "time/trainer_idle", "time/data", "time/train", "time/eval"}
     totals = []
     by_step = []
     for run in charts.runs:

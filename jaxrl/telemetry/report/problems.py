@@ -5,10 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
-from jaxrl.telemetry.report.response_files import Pile, Problem, in_turn
+from jaxrl.telemetry.report.response_files import Pile, Problem, Result, in_turn
 from jaxrl.telemetry.report.texts import LONGEST_TEXT, SHORTEST_TEXT, Text, clip, page_size
 
-Result = tuple[int, int]  # a problem's correct responses at one step, and all its responses
 Results = Mapping[tuple[Pile, Problem], Result]  # of one step
 
 
@@ -17,7 +16,7 @@ class _Listed(TypedDict):
     digest: str
     prompt: Text  # less its set's start and end
     answer: Text
-    results: list[Result | None]  # for each of the page's steps
+    results: list[Result]  # for each of the page's steps
 
 
 class ProblemSet(TypedDict):

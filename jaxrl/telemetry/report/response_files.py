@@ -11,12 +11,14 @@ from typing import Any, NamedTuple, TypeVar
 from etils import epath
 
 from jaxrl.telemetry.chips import MIB
-from jaxrl.telemetry.report.run import parse
+from jaxrl.telemetry.report.run import is_number, parse
 from jaxrl.telemetry.report.texts import as_text, counted
 
 FILE_BYTES = 128 * MIB
 
 Item = TypeVar("Item")
+# How a problem went: its correct responses and all its responses, or a supervised example's loss.
+Result = tuple[int, int] | float | None
 
 
 class Pile(NamedTuple):
@@ -51,6 +53,18 @@ class Draw:
     problem: Problem
     lines: list[bytes] = field(default_factory=list)
     correct: int = 0
+    loss: float | None = None
+    is_example: bool = False  # of a supervised run
+
+    @property
+    def result(self) -> Result:
+        return self.loss if self.is_example else (self.correct, len(self.lines))
+
+    def add(self, line: bytes, record: dict[str, Any]) -> None:
+        self.lines.append(line)
+        self.correct += bool(record.get("correct"))
+        if is_number(record.get("loss")):
+            self.loss = float(f"{record['loss']:.4g}")
 
     def records(self) -> list[dict[str, Any]]:
         return [parse(line) for line in self.lines]
@@ -62,7 +76,7 @@ class ResponseFile:
     fault: str = ""  # what could not be read
 
 
-def read_responses(file: epath.Path) -> ResponseFile:
+def read_responses(file: epath.Path, *, supervised: bool) -> ResponseFile:
     try:
         with file.open("rb") as stream:
             content = stream.read(FILE_BYTES)
@@ -74,16 +88,16 @@ def read_responses(file: epath.Path) -> ResponseFile:
     damaged = 0
     for line in io.BytesIO(content):
         record = parse(line)
-        number = record.get("draw")
+        number = record.get("draw", record.get("row"))  # a held-out example has no draw
         if not isinstance(number, int):
             damaged += bool(line.strip())
             continue
         pile = Pile(str(record.get("status") or record.get("set") or ""), as_text(record.get("task")))
         last = pile, number
         if last not in draws:
-            draws[last] = Draw(pile, number, Problem(*(as_text(record.get(key)) for key in Problem._fields)))
-        draws[last].lines.append(line)
-        draws[last].correct += bool(record.get("correct"))
+            problem = Problem(*(as_text(record.get(key)) for key in Problem._fields))
+            draws[last] = Draw(pile, number, problem, is_example=supervised)
+        draws[last].add(line, record)
     fault = f"skipped {counted(damaged, 'damaged line')}." if damaged else ""
     if len(content) == FILE_BYTES:
         fault = f"only the first {FILE_BYTES / MIB:g} MiB of the file were read."

@@ -75,9 +75,9 @@ def sample_responses(run: Run, page_bytes: int) -> list[dict[str, object]]:
     sampled: list[dict[str, object]] = []
     for source, files in found.items():
         share = source.weight / sum(each.weight for each in found)
-        samples = _sample_steps(source, files, int(READ_BYTES * share), int(page_bytes * share))
+        samples = _sample_steps(run, source, files, int(READ_BYTES * share), int(page_bytes * share))
         sets, unlisted = list_problems([sample.results for sample in samples], list_bytes)
-        run.notes += _omissions(source, samples, len(files), unlisted)
+        run.notes += _omissions(run, source, samples, len(files), unlisted)
         if source is _EVALUATION:
             run.problem_counts = {sample.shown["step"]: sample.counts for sample in samples if not sample.fault}
         steps = [sample.shown for sample in samples]
@@ -87,18 +87,20 @@ def sample_responses(run: Run, page_bytes: int) -> list[dict[str, object]]:
     return sampled
 
 
-def _omissions(source: Source, samples: list[_Sample], steps: int, unlisted: int) -> list[str]:
+def _omissions(run: Run, source: Source, samples: list[_Sample], steps: int, unlisted: int) -> list[str]:
+    what, unit = ("examples", "saved example") if run.kind == "supervised" else ("responses", "group")
+    title = f"{source.title} {what}"
     shown = sum(len(sample.shown["groups"]) for sample in samples)
     total = sum(sample.shown["total"] for sample in samples)
     notes = []
     if len(samples) < steps or shown < total:
         notes.append(
-            f"{source.title} responses: {len(samples):,} of {counted(steps, 'step')}, evenly spaced, and {shown:,} of "
-            f"their {counted(total, 'group')}, drawn at random. Long texts lose their middle, where marked."
+            f"{title}: {len(samples):,} of {counted(steps, 'step')}, evenly spaced, and {shown:,} of "
+            f"their {counted(total, unit)}, drawn at random. Long texts lose their middle, where marked."
         )
     if unlisted:
-        notes.append(f"{source.title} responses: the menus and the search lack {counted(unlisted, 'problem')}.")
-    faults = [f"{source.title} responses of step {each.shown['step']}: {each.fault}" for each in samples if each.fault]
+        notes.append(f"{title}: the menus and the search lack {counted(unlisted, 'problem')}.")
+    faults = [f"{title} of step {each.shown['step']}: {each.fault}" for each in samples if each.fault]
     return notes + faults
 
 
@@ -108,7 +110,7 @@ def _files(run: Run, source: Source) -> list[_StepFile]:
     return sorted((int(match[1]), folder / match[0]) for match in matches if match)
 
 
-def _sample_steps(source: Source, files: list[_StepFile], read_bytes: int, page_bytes: int) -> list[_Sample]:
+def _sample_steps(run: Run, source: Source, files: list[_StepFile], read_bytes: int, page_bytes: int) -> list[_Sample]:
     """Samples as many evenly spaced steps as both bounds allow, and at least the first and the last."""
     with ThreadPoolExecutor(4) as pool:  # a bucket is slow to answer
         most = max(2, min(MOST_STEPS, page_bytes // _LEAST_FOR_A_STEP))
@@ -117,14 +119,15 @@ def _sample_steps(source: Source, files: list[_StepFile], read_bytes: int, page_
         chosen = _spread(files, max(2, min(most, affordable)))
         room = page_bytes // len(chosen)
         if not source.held_out:
-            return list(pool.map(lambda each: _sample_step(source, each, room, {}), chosen))
+            return list(pool.map(lambda each: _sample_step(run, source, each, room, {}), chosen))
         # The step with the longest responses has room for the fewest problems, so it chooses them for all the steps.
-        sizes = list(pool.map(_size, chosen))
-        longest = _sample_step(source, chosen.pop(sizes.index(max(sizes))), room, {})
+        sizes = dict(zip(chosen, pool.map(_size, chosen), strict=True))
+        first, *rest = sorted(chosen, key=lambda each: sizes[each], reverse=True)
+        longest = _sample_step(run, source, first, room, {})
         rows: dict[Pile, set[str]] = {}
         for group in longest.shown["groups"]:
             rows.setdefault(Pile(group["label"], group["task"]), set()).add(group["row"])
-        others = pool.map(lambda each: _sample_step(source, each, room, rows), chosen)
+        others = pool.map(lambda each: _sample_step(run, source, each, room, rows), rest)
         return sorted([longest, *others], key=lambda sample: sample.shown["step"])
 
 
@@ -140,9 +143,9 @@ def _spread(files: list[_StepFile], count: int) -> list[_StepFile]:
     return files if len(files) <= count else [files[i * (len(files) - 1) // (count - 1)] for i in range(count)]
 
 
-def _sample_step(source: Source, step_file: _StepFile, room: int, rows: Mapping[Pile, set[str]]) -> _Sample:
+def _sample_step(run: Run, source: Source, step_file: _StepFile, room: int, rows: Mapping[Pile, set[str]]) -> _Sample:
     step, path = step_file
-    file = read_responses(path)
+    file = read_responses(path, supervised=run.kind == "supervised")
     draws = [draw for pile in file.piles.values() for draw in pile]
     labels = [pile.label for pile in file.piles]
     groups = sorted(_fill(file.piles, room, rows), key=lambda group: (labels.index(group["label"]), group["draw"]))
@@ -151,7 +154,7 @@ def _sample_step(source: Source, step_file: _StepFile, room: int, rows: Mapping[
     return _Sample(
         shown=_Step(step=step, file=name, groups=groups, total=len(draws), tasks=list(tasks.items())),
         fault=file.fault,
-        results={(draw.pile, draw.problem): (draw.correct, len(draw.lines)) for draw in draws if source.held_out},
+        results={(draw.pile, draw.problem): draw.result for draw in draws if source.held_out},
         counts=Counter(draw.pile.label for draw in draws),
     )
 

@@ -49,7 +49,7 @@ class Run:
     """A run as the page shows it."""
 
     path: epath.Path
-    kind: str  # "language" or "control"
+    kind: str  # "language", "supervised" or "control"
     settings: dict[str, object]
     name: str = ""
     index: int = 0  # its place among the page's runs, which is also its colour
@@ -80,7 +80,8 @@ def open_run(run_dir: str) -> Run:
         raise UserError(f"{path} is not a jaxrl run: it has no config.json that jaxrl wrote. Give a run's run_dir.")
     if kind not in ("language", "control"):
         raise UserError(f"{path} is a run of the kind {kind!r}, which this jaxrl does not know. Upgrade jaxrl.")
-    return Run(path, kind, description["settings"])
+    settings = description["settings"]
+    return Run(path, "supervised" if settings.get("sft.enabled") else kind, settings)
 
 
 def read_metrics(run: Run) -> None:

@@ -2,7 +2,8 @@
 
 const isAnyShown = (node) => node.dataset.runs.split(" ").some((index) => isShown(RUNS[index].name));
 
-function fitTables() {
+function fitWindow() {
+  document.documentElement.style.setProperty("--nav-height", `${document.querySelector("nav").offsetHeight}px`);
   for (const table of all(".listing")) {
     table.classList.add("fits");
     table.classList.toggle("fits", table.parentNode.scrollWidth <= table.parentNode.clientWidth);
@@ -40,6 +41,6 @@ watch(["hidden"], () => {
   for (const node of all("[data-runs]")) node.hidden = !isAnyShown(node);
   all(".bars").forEach(rescaleBars);
   all(".differing").forEach(sortSettings);
-  fitTables();
+  fitWindow();
 });
-addEventListener("resize", fitTables);
+addEventListener("resize", fitWindow);

@@ -30,7 +30,7 @@ function searchable(run) {
   run.searchable ??= [
     ...run.sources.filter((source) => source.held_out).flatMap(heldOut),
     ...run.sources.filter((source) => !source.held_out).flatMap(training),
-  ];
+  ].filter(({ words }) => words);
   return run.searchable;
 }
 

@@ -12,7 +12,7 @@ _MOST_SKIPS_NAMED = 3
 
 def summary(runs: list[Run]) -> dict[str, list[Cell]]:
     """Returns a column for each figure of some runs of one kind, with a cell for each run."""
-    columns = _control(runs) if runs[0].kind == "control" else _language(runs)
+    columns = {"language": _language, "supervised": _supervised, "control": _control}[runs[0].kind](runs)
     return {title: column for title, column in columns.items() if any(cell != Cell("") for cell in column)}
 
 
@@ -24,6 +24,23 @@ def _language(runs: list[Run]) -> dict[str, list[Cell]]:
     return {
         **accuracies,
         "Reward": [change_cell(run, "reward/mean", ".3g") for run in runs],
+        "Steps": [_progress(run) for run in runs],
+        "Time": [_time(run) for run in runs],
+        "Model": [_setting(run, "model.path") for run in runs],
+    }
+
+
+def _supervised(runs: list[Run]) -> dict[str, list[Cell]]:
+    losses = {
+        f"Loss on {name}" if name else "Held-out loss": [
+            _held_out(run, key, ".3g", key.removesuffix("loss") + "examples", "example") for run in runs
+        ]
+        for name, key in evaluation_sets(runs, "loss").items()
+    }
+    return {
+        **losses,
+        "Training loss": [change_cell(run, "loss", ".3g") for run in runs],
+        "Examples": [_examples(run) for run in runs],
         "Steps": [_progress(run) for run in runs],
         "Time": [_time(run) for run in runs],
         "Model": [_setting(run, "model.path") for run in runs],
@@ -45,6 +62,14 @@ def _held_out(run: Run, key: str, form: str, size_key: str, noun: str) -> Cell:
     cell = change_cell(run, key, form)
     sizes = [size for _, size in run.series[size_key].ends()]
     return replace(cell, basis=(*cell.basis, sized(sizes, noun))) if sizes else cell
+
+
+def _examples(run: Run) -> Cell:
+    trained, dropped, epochs = (run.series[key].values for key in ("examples/trained", "examples/dropped", "epoch"))
+    if not trained:
+        return Cell("")
+    basis = (f"up to epoch {epochs[-1]:.3g}",) if epochs else ()
+    return Cell(f"{sum(trained):,.0f}", basis, f"{sum(dropped):,.0f} dropped" if any(dropped) else "")
 
 
 def _setting(run: Run, key: str) -> Cell:

@@ -1,5 +1,6 @@
-"""Lays an episode's messages out as the passages that the page shows, one below the other."""
+"""Lays an episode's messages, or an example's spans, out as the passages that the page shows, one below the other."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ _LONGEST_TITLE = 100
 class _Passage:
     """A message's text, its reasoning, or one of its tool calls."""
 
-    kind: str  # "model", "reasoning", "call", "result" or "given"
+    kind: str  # "model", "reasoning", "call", "result", "given" or "trained"
     title: str
     text: str
     reward: float | None = None  # of the turn that it starts
@@ -30,7 +31,16 @@ def passages(messages: Sequence[Mapping[str, Any]], rewards: Sequence[float], li
 
     `limit` is the most characters of one text. A long episode loses its middle, and `missing` marks the place.
     """
-    found = list(_passages(messages, rewards))
+    return _shorten(list(_passages(messages, rewards)), limit)
+
+
+def span_passages(spans: Sequence[object], limit: int) -> list[dict[str, object]]:
+    """Returns the passages of a supervised example, whose `spans` are in the loss and outside it by turns."""
+    kinds = itertools.cycle([("trained", "In the loss"), ("given", "Not in the loss")])
+    return _shorten([_Passage(*next(kinds), as_text(span)) for span in spans], limit)
+
+
+def _shorten(found: list[_Passage], limit: int) -> list[dict[str, object]]:
     room = _TEXTS_OF_ROOM * limit
     half = max(1, room // _CHARACTERS_FOR_A_PASSAGE // 2)
     missing = len(found) - 2 * half
