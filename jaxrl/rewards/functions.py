@@ -10,7 +10,7 @@ from jaxrl.rewards.arguments import refuse_arguments
 from jaxrl.rewards.dapo_math import dapo_math
 from jaxrl.rewards.function_runner import BlockedLoop, LocalRunner
 from jaxrl.rewards.grader import Grader, RewardFailed
-from jaxrl.rewards.math_reward import MathRunner, ThinkMathRunner
+from jaxrl.rewards.math.reward import MathRunner, ThinkMathRunner
 from jaxrl.rewards.types import Response, Reward, Runner, Score, Scored, Subject
 
 

@@ -12,7 +12,7 @@ import pytest
 from math_verify import parse, verify
 
 from jaxrl.config import RewardConfig
-from jaxrl.rewards.math_answers import is_correct
+from jaxrl.rewards.math.verdict import is_correct
 from jaxrl.rewards.scoring import RewardFailed, Scorer
 from jaxrl.rewards.types import Response, Score
 

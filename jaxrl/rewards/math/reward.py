@@ -52,7 +52,7 @@ def _grade(response: Response) -> float:
     # Here, because SymPy is slow to import and the trainer has no use for it.
     import sympy.core.random
 
-    from jaxrl.rewards.math_answers import is_correct
+    from jaxrl.rewards.math.verdict import is_correct
 
     sympy.core.random.seed(0)  # SymPy tests some equalities at random points.
     return float(is_correct(response.text, response.answer))

@@ -1,0 +1,85 @@
+"""Reads the letter that answers a multiple-choice question."""
+
+import operator
+import re
+
+from jaxrl.rewards.math.hedging import final_answers, offered_beside
+from jaxrl.rewards.math.latex import Claim, boxes_in, tidy, without_markup
+
+# B, (B), B., or one of the last two and then the option's text.
+_CHOICE = re.compile(
+    r"(?:(?i:option|choice|answer):? )?"
+    r"(?:[(\[] ?(?P<within>[A-Ja-j]) ?[)\]][.:]?|(?P<bare>[A-Ja-j])(?:\Z|[):]|\.(?![a-zA-Z]\.)|(?= \()| [-\u2013] ))"
+    r" ?(?P<option>.*)",
+    re.DOTALL,
+)
+_ANOTHER_CHOICE = re.compile(
+    r"\A[,/ ]*[A-J]\W*\Z|(?<![\w(])\(?[A-J]\)|\b[A-J][.:] \S|\b(?i:or|maybe|perhaps) \(?[A-J]\b"
+)
+_MARKUP = r"(?:[\s*$_\"'`{(\[]|\\[(\[]|\\text(?:bf)?\{|\\math(?:rm|bf)\{)*"
+_CLOSING = r"(?:[*$_\"'`})\]]|\\[)\]])*"
+# `A` and `I` are also words, and then another word follows.
+_LETTER = (
+    r"(?P<answer>[B-HJ]|[AI](?! (?!(?:is|or|and|because|since|as)\b)[a-z])|(?<=\()[a-j](?=\))|[a-j](?=\.?\s*\Z))"
+    r"(?![\w']|\.[a-zA-Z]\.| ?[-+=^] ?\d)"
+)
+_STATED = re.compile(
+    r"(?i:\banswer\b[\s*]*(?:is|would be|should be|must be|will be)?|\b(?:option|choice) is|\bI(?:'ll| will| would|'d)? "
+    r"(?:choose|pick|select|go with)|\bit(?: is|'s)|答案[是为]?|选)[\s*]*[:>=\uff1a]?"
+    rf"{_MARKUP}(?i:option |choice )?{_MARKUP}{_LETTER}{_CLOSING}"
+)
+_CALLED_CORRECT = re.compile(rf"(?<!\w){_LETTER}{_CLOSING} is (?:the )?(?:correct|right|best|answer)\b")
+_MENTIONED = re.compile(rf"(?:(?i:option|choice) \(?|(?<!\w)\(){_LETTER}\)?")
+_BEFORE_OR = re.compile(rf"(?<!\w)(?P<answer>[A-J]){_CLOSING}(?:[.:]? [^\n.]{{1,20}}?)?[\s,.(]*\Z")
+_AFTER_OR = re.compile(_MARKUP + _LETTER)
+_OPTION = r"(?:(?!\b(?:not|neither|because|since|than|[A-J])\b)[^\n]){0,25}?"
+_LISTED_NEXT = re.compile(
+    rf"(?:(?:\s*(?:[,/&]|and\b))+|{_OPTION}\bor){_MARKUP}{_LETTER}(?! (?:is|are)\b)|{_MARKUP}[A-J]\)"
+)
+_LISTED_BEFORE = re.compile(rf"(?<!\w)[A-J]{_CLOSING}\s*(?:[,/&]|and){_MARKUP}\Z")
+
+
+def choice_of_label(label: str) -> str | None:
+    """The label's letter, if it is a choice. A small letter needs its brackets, or it is a variable."""
+    found = _CHOICE.fullmatch(without_markup(label))
+    if not found or (found["bare"] or "").islower():
+        return None
+    is_algebra = found["option"] and not (found["within"] or "").isupper() and found[0][1] not in ".)"
+    return None if is_algebra else (found["within"] or found["bare"]).upper()
+
+
+def chosen_letter(text: str) -> str | None:
+    """The one choice that a response ends on, if there is one."""
+    if boxes := boxes_in(text):
+        # A box with the option's value may stand beside the one with its letter.
+        claims = [box._replace(answer=letter) for box in boxes if (letter := _letter_of(tidy(box.answer)))]
+        if claims:
+            claims += [claim for claim in _claims(_STATED, text) if claim.start >= claims[-1].end]
+    else:
+        claims = sorted([*_claims(_STATED, text), *_claims(_CALLED_CORRECT, text)], key=operator.attrgetter("start"))
+        claims = claims or _bare_claims(text)
+    if not claims:
+        return None
+    last = claims[-1]
+    letters = {*final_answers(text, claims, operator.eq), *offered_beside(text, last, _BEFORE_OR, _AFTER_OR)}
+    is_listed = _LISTED_NEXT.match(text, last.end) or _LISTED_BEFORE.search(text[: last.start][-20:])
+    return last.answer if {letter.upper() for letter in letters} == {last.answer} and not is_listed else None
+
+
+def _letter_of(answer: str) -> str | None:
+    found = _CHOICE.fullmatch(without_markup(answer))
+    if not found or _ANOTHER_CHOICE.search(found["option"]):
+        return None
+    return (found["within"] or found["bare"]).upper()
+
+
+def _claims(pattern: re.Pattern[str], text: str) -> list[Claim]:
+    return [Claim(found["answer"].upper(), found.start("answer"), found.end()) for found in pattern.finditer(text)]
+
+
+def _bare_claims(text: str) -> list[Claim]:
+    """For a response that states no answer: the lines that are a choice, or else the choices that it names."""
+    lines = re.finditer(r"[^\n]+", text)
+    claims = [Claim(letter, *line.span()) for line in lines if (letter := _letter_of(tidy(line[0])))]
+    claims = claims or _claims(_MENTIONED, text)
+    return claims if len({claim.answer for claim in claims}) == 1 else []
