@@ -306,7 +306,7 @@ def test_the_manuals_tables():
 @pytest.mark.parametrize("label", ["7", "B"])
 def test_a_response_that_repeats_itself_is_graded(repeated, label):
     """A pattern that took more than linear time would not end."""
-    assert is_correct(repeated * 5000 + rf". Final answer: \boxed{{{label}}}", label)
+    assert is_correct("The answer" + repeated * 5000 + rf". Final answer: \boxed{{{label}}}", label)
 
 
 UNITS = [("cm", "centimeters"), ("km", "kilometres"), ("kg", "kilograms"), ("min", "minutes"), ("ft", "feet")]

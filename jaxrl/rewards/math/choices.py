@@ -16,7 +16,7 @@ _CHOICE = re.compile(
 _ANOTHER_CHOICE = re.compile(
     r"\A[,/ ]*[A-J]\W*\Z|(?<![\w(])\(?[A-J]\)|\b[A-J][.:] \S|\b(?i:or|maybe|perhaps) \(?[A-J]\b"
 )
-_MARKUP = r"(?:[\s*$_\"'`{(\[]|\\[(\[]|\\text(?:bf)?\{|\\math(?:rm|bf)\{)*"
+_MARKUP = r"(?:[\s*$_\"'`{(\[]|\\[(\[]|\\text(?:bf)?\{|\\math(?:rm|bf)\{)*+"
 _CLOSING = r"(?:[*$_\"'`})\]]|\\[)\]])*"
 # `A` and `I` are also words, and then another word follows.
 _LETTER = (
@@ -24,8 +24,8 @@ _LETTER = (
     r"(?![\w']|\.[a-zA-Z]\.| ?[-+=^] ?\d)"
 )
 _STATED = re.compile(
-    r"(?i:\banswer\b[\s*]*(?:is|would be|should be|must be|will be)?|\b(?:option|choice) is|\bI(?:'ll| will| would|'d)? "
-    r"(?:choose|pick|select|go with)|\bit(?: is|'s)|答案[是为]?|选)[\s*]*[:>=\uff1a]?"
+    r"(?i:\banswer\b[\s*]*+(?:is|would be|should be|must be|will be)?|\b(?:option|choice) is"
+    r"|\bI(?:'ll| will| would|'d)? (?:choose|pick|select|go with)|\bit(?: is|'s)|答案[是为]?|选)[\s*]*+[:>=\uff1a]?"
     rf"{_MARKUP}(?i:option |choice )?{_MARKUP}{_LETTER}{_CLOSING}"
 )
 _CALLED_CORRECT = re.compile(rf"(?<!\w){_LETTER}{_CLOSING} is (?:the )?(?:correct|right|best|answer)\b")

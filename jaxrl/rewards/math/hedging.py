@@ -11,8 +11,9 @@ from enum import Enum, auto
 from jaxrl.rewards.math.latex import Claim
 
 _CORRECTION = re.compile(
-    r"\b(?:wait|no|not (?:right|correct)|oops|sorry|actually|hmm+|wrong|incorrect|mistakes?|errors?|correct(?:ion|ed|ing)"
-    r"|I mean[t]?|scratch that|hold on|second thought|instead|rather|however|but|again|should (?:be|have)|forgot"
+    r"\b(?:wait|no|not (?:right|correct)|oops|sorry|actually|hmm+|wrong|incorrect|mistakes?|errors?|forgot"
+    r"|correct(?:ion|ed|ing)|I meant?|scratch that|hold on|second thought|instead|rather|however|but|again"
+    r"|should (?:be|have)"
     r"|mis(?:read|calculat|count|sed)\w*|re-?(?:check|consider|calculat|comput|do|evaluat|examin|think|vis)\w*"
     r"|check\w*|verif\w+)\b|不对|等等|错|重新|更正"
     r"|<[|\uff5c]\w+|</s>|\[/INST\]|<start_of_turn>",  # A later turn has the last word.

@@ -66,7 +66,7 @@ def read_quantity(latex: str, expected: Unit = Unit()) -> Quantity:  # noqa: B00
         return Quantity("")
     value = re.sub(_TEXT, _with_unit_as_symbol, value)  # as in 5 feet 3 inches
     scale = Fraction(1)
-    others = []
+    others: list[str] = []
     for word in words.split():
         name = _SCALES_OF_MONEY.get(word, word) if currency else word
         factor = scale_of(name)
@@ -105,9 +105,9 @@ def _split(latex: str, expected: Unit, *, is_money: bool) -> tuple[str, str]:
         value = latex[: first.start()]
         if not _ENDS_A_VALUE.search(value[-20:]) or not _UNIT_TO_THE_END.match(latex, first.start()):
             continue
-        if first["text"] or _starts_a_unit(first["word"], value, expected, bool(first["space"]), is_money):
-            if re.search(r"\d|\\pi", value):
-                return value, _as_words(latex[first.start() :])
+        is_word = first["text"] or _starts_a_unit(first["word"], value, expected, bool(first["space"]), is_money)
+        if is_word and re.search(r"\d|\\pi", value):
+            return value, _as_words(latex[first.start() :])
     return latex, ""
 
 

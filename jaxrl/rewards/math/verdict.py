@@ -82,11 +82,11 @@ def _is_rival(other: str, answer: str) -> bool:
     a, b = number_in(first.value), number_in(second.value)
     if a is None or b is None:
         return False
+    has_another_unit = second.unit.measures and second.unit.measures != first.unit.measures
     if first.unit.is_percent != second.unit.is_percent:
         b = b / 100 if second.unit.is_percent else b * 100
-    elif second.unit.measures and second.unit.measures != first.unit.measures:
-        if max(abs(a), abs(b)) >= _SMALLEST_CONVERSION * min(abs(a), abs(b)):
-            return False
+    elif has_another_unit and max(abs(a), abs(b)) >= _SMALLEST_CONVERSION * min(abs(a), abs(b)):
+        return False
     places = [len(found[1]) for each in (first, second) if (found := re.fullmatch(r"-?\d*\.(\d+)", each.value))]
     return not math.isclose(a, b, abs_tol=0.5 * 10.0 ** -min(places) if places else 0)
 
