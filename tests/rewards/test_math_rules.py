@@ -302,6 +302,31 @@ def test_the_manuals_tables():
     assert [(text, dapo_math(Response(text, [], "stop", "310", {}))) for text, _ in rewards] == rewards
 
 
+def test_nothing_without_the_labels_digits_is_paid():
+    pieces = [
+        r"\boxed{",
+        r"\boxed{}",
+        r"\text{",
+        "}",
+        " or ",
+        ",",
+        ":",
+        ".",
+        r"\%",
+        " million",
+        " cm",
+        "=",
+        "$",
+        "x",
+        "1",
+    ]
+    rng = random.Random(0)
+    for _ in range(300):
+        text = rng.choice(["%s", r"\boxed{%s}"]) % "".join(rng.choices(pieces, k=rng.randint(0, 4)))
+        label = rng.choice(["0", "47", "4, 7", "4:07", "47 cm", r"47\%", "4x", "(4, 7)", "D"])
+        assert not is_correct(text, label), (text, label)
+
+
 @pytest.mark.parametrize("repeated", [r"\boxed{", r"\boxed{7} ", "7 or ", "The answer is 7. ", "or ", " ", "(A) ", "$"])
 @pytest.mark.parametrize("label", ["7", "B"])
 def test_a_response_that_repeats_itself_is_graded(repeated, label):

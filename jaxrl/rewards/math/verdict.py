@@ -46,7 +46,7 @@ def _is_boxed_right(text: str, boxes: list[Claim], label: str) -> bool:
     rest = plain_prose(text[last.end :])
     unit = unit_at(rest, 0)[0] if rest[:1] and not rest[0].isalpha() else ""  # which may follow the box
     parts = _count_parts(label) if len(boxes) > 1 else 1
-    if len(parts_of(tidy(last.answer))) >= parts:  # The last box is a whole answer by itself.
+    if parts == 1 or len(parts_of(tidy(last.answer))) >= parts:  # The last box is a whole answer by itself.
         parts = 1
         # A question may ask for a number of millions, and then the word stays outside the box.
         if not (same_answer(last.answer, label) or (unit and same_answer(last.answer + unit, label))):
