@@ -1,5 +1,6 @@
 """Stand-ins for a checkpoint's tensors. SGLang's own loader slices them, and so decides what a rank needs."""
 
+import itertools
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from jaxrl_sglang.models import served_name, text_prefix
+from jaxrl_sglang.published import Published, published_tensors
 from jaxrl_sglang.store import Array, Box
 
 aten = torch.ops.aten
@@ -25,12 +28,16 @@ class _StandIn(torch.Tensor):
 
 
 class Lazy(_StandIn):
-    """A block of a tensor. Slicing narrows it; anything else fetches it."""
+    """A block of a tensor. Slicing, indexing, splitting and transposing stay lazy; anything else fetches it.
+
+    `axes` are those of the tensor that this view has, in its order. It has indexed the others away.
+    """
 
     def __init__(
-        self, shape: Sequence[int], dtype: torch.dtype, box: Box, fetch: Callable[[Box], torch.Tensor]
+        self, shape: Sequence[int], dtype: torch.dtype, box: Box, axes: list[int], fetch: Callable[[Box], torch.Tensor]
     ) -> None:
         self.box = box
+        self.axes = axes
         self.fetch = fetch
 
     @classmethod
@@ -45,15 +52,61 @@ class Lazy(_StandIn):
             return args[0].part(0, None, None)
         if func is aten.slice.Tensor and args[4:] in ((), (1,)):
             return args[0].part(*args[1:4])
-        fetched_args, fetched_kwargs = tree_map_only(Lazy, lambda lazy: lazy.fetch(lazy.box), (args, kwargs or {}))
+        if func in _LAZY_METHODS:
+            return _LAZY_METHODS[func](*args)
+        if func._schema.is_mutable and isinstance(args[0], Lazy):  # The change would be lost, or spoil a delta's base.
+            raise ValueError(f"its loader changes a tensor in place ({func})")
+        fetched_args, fetched_kwargs = tree_map_only(Lazy, Lazy.fetched, (args, kwargs or {}))
         return func(*fetched_args, **fetched_kwargs)
+
+    def fetched(self) -> torch.Tensor:
+        block = self.fetch(self.box)
+        if self.axes == list(range(len(self.box))):
+            return block
+        indexed = [axis for axis in range(len(self.box)) if axis not in self.axes]
+        return block.permute(*indexed, *self.axes)[(0,) * len(indexed)]
 
     def part(self, dim: int = 0, start: int | None = None, stop: int | None = None) -> "Lazy":
         """The slice from `start` to `stop` along `dim`, still unfetched."""
         box = list(self.box)
-        kept = range(*box[dim])[start:stop]
-        box[dim] = (kept.start, kept.start + len(kept))
-        return Lazy([b - a for a, b in box], self.dtype, tuple(box), self.fetch)
+        kept = range(*box[self.axes[dim]])[start:stop]
+        box[self.axes[dim]] = (kept.start, kept.start + len(kept))
+        return self._view(tuple(box), self.axes)
+
+    def _entry(self, dim: int, index: int) -> "Lazy":
+        start = range(self.shape[dim])[index]
+        return self._view(self.part(dim, start, start + 1).box, [axis for axis in self.axes if axis != self.axes[dim]])
+
+    def _parts(self, sizes: int | Sequence[int], dim: int = 0) -> list["Lazy"]:
+        length = self.shape[dim]
+        edges = [*range(0, length, sizes), length] if isinstance(sizes, int) else [0, *itertools.accumulate(sizes)]
+        if edges[-1] != length:
+            raise ValueError(f"a tensor of shape {tuple(self.shape)} is split into {sizes}")
+        return [self.part(dim, start, stop) for start, stop in itertools.pairwise(edges)]
+
+    def _swapped(self, first: int = 0, second: int = -1) -> "Lazy":
+        axes = list(self.axes)
+        axes[first], axes[second] = axes[second], axes[first]
+        return self._view(self.box, axes)
+
+    def _zeroed(self) -> "Lazy":
+        """gpt-oss's loader zeroes a bias on all ranks but one, since their outputs are summed."""
+        fetch = self.fetch
+        self.fetch = lambda box: torch.zeros_like(fetch(box))
+        return self
+
+    def _view(self, box: Box, axes: list[int]) -> "Lazy":
+        return Lazy([box[axis][1] - box[axis][0] for axis in axes], self.dtype, box, axes, self.fetch)
+
+
+_LAZY_METHODS: dict[torch._ops.OpOverload, Callable[..., object]] = {
+    aten.select.int: Lazy._entry,
+    aten.split.Tensor: Lazy._parts,
+    aten.split_with_sizes.default: Lazy._parts,
+    aten.transpose.int: Lazy._swapped,
+    aten.t.default: Lazy._swapped,
+    aten.zero_.default: Lazy._zeroed,
+}
 
 
 class ShapeOnly(_StandIn):
@@ -87,19 +140,19 @@ class ShapeOnly(_StandIn):
         )
 
 
-Fetch = Callable[[str, tuple[int, ...], Box], torch.Tensor]
+Fetch = Callable[[Published, Box], torch.Tensor]
 
 
-def lazy_tensors(arrays: Mapping[str, Array], fetch: Fetch) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yields each tensor's name and a `Lazy` for it.
-
-    `fetch` gets an array's name, a tensor's index in its stack, and a block of that tensor.
-    """
-    for key, array in arrays.items():
-        whole = tuple((0, size) for size in array.shape)
-        dtype = getattr(torch, array.dtype)
-        for index, name in array.tensors():
-            yield name, Lazy(array.shape, dtype, whole, partial(fetch, key, index))
+def lazy_tensors(
+    model: torch.nn.Module, arrays: Mapping[str, Array], fetch: Fetch
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields a `Lazy` for each tensor, under the name that `model` knows it by. `fetch` gets a block of one."""
+    prefix = text_prefix(model)
+    for tensor in published_tensors(arrays):
+        whole = tuple((0, size) for size in tensor.shape)
+        axes = list(range(len(whole)))
+        lazy = Lazy(tensor.shape, getattr(torch, tensor.dtype), whole, axes, partial(fetch, tensor))
+        yield served_name(tensor.name, prefix), lazy
 
 
 def dry_run(
@@ -112,13 +165,14 @@ def dry_run(
     wanted: dict[str, dict[Box, list[tuple[int, ...]]]] = {key: defaultdict(list) for key in arrays}
     copied: Counter[int] = Counter()
 
-    def fetch(key: str, index: tuple[int, ...], box: Box) -> torch.Tensor:
+    def fetch(tensor: Published, box: Box) -> torch.Tensor:
         with _counting:
-            wanted[key][box].append(index)
-        return ShapeOnly([stop - start for start, stop in box], getattr(torch, arrays[key].dtype), copied)
+            for piece in tensor.pieces(box):
+                wanted[piece.key][piece.box].append(piece.position)
+        return ShapeOnly([stop - start for start, stop in box], getattr(torch, tensor.dtype), copied)
 
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in lazy_tensors(arrays, fetch):
+        for name, tensor in lazy_tensors(model, arrays, fetch):
             if tensor.numel() > 1:
                 yield name, tensor
             else:

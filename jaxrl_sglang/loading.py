@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from jaxrl_sglang.lazy import dry_run, lazy_tensors
+from jaxrl_sglang.models import needed_parameters
+from jaxrl_sglang.published import Piece, Plain, Published
 from jaxrl_sglang.store import Array, Box, Reader, StoreError, as_bits
 
 
@@ -25,18 +27,28 @@ class Slices(Reader):
         taken = sum(len(indices) * _size(box) for key in arrays for box, indices in wanted[key].items())
         if copied.total() > taken:  # SGLang pads a tensor that is too small with zeros, and says nothing
             raise StoreError("The weights do not fit this server's model: some are too small.")
+        self._model = model
         # One read covers the same block of every layer and local expert.
         self._stacks = {(key, box): _bounding_box(indices) for key in arrays for box, indices in wanted[key].items()}
         super().__init__(arrays, {key: {self._stacks[key, box] + box for box in wanted[key]} for key in arrays})
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The version that was last read, as SGLang's loader takes a checkpoint."""
-        return lazy_tensors(self.arrays, self._fetch)
+        return lazy_tensors(self._model, self.arrays, self._fetch)
 
-    def _fetch(self, key: str, index: tuple[int, ...], box: Box) -> torch.Tensor:
-        stack = self._stacks[key, box]
-        block = self.blocks[key, stack + box][tuple(i - start for i, (start, _) in zip(index, stack, strict=True))]
-        return torch.from_numpy(as_bits(block)).view(getattr(torch, self.arrays[key].dtype))
+    def _fetch(self, tensor: Published, box: Box) -> torch.Tensor:
+        if isinstance(tensor, Plain):
+            return self._held(*tensor.pieces(box))
+        joined = torch.empty([stop - start for start, stop in box], dtype=getattr(torch, tensor.dtype), device="cpu")
+        for piece in tensor.pieces(box):
+            joined[piece.place] = self._held(piece).T if piece.transposed else self._held(piece)
+        return joined
+
+    def _held(self, piece: Piece) -> torch.Tensor:
+        stack = self._stacks[piece.key, piece.box]
+        position = tuple(i - start for i, (start, _) in zip(piece.position, stack, strict=True))
+        block = self.blocks[piece.key, stack + piece.box][position]
+        return torch.from_numpy(as_bits(block)).view(getattr(torch, self.arrays[piece.key].dtype))
 
 
 def _bounding_box(indices: list[tuple[int, ...]]) -> Box:
@@ -61,11 +73,10 @@ def _check_used(array: Array, boxes: Iterable[Box], ranks: int) -> None:
 
 def _check_filled(model: torch.nn.Module, copied: Counter[int]) -> None:
     """Refuses weights that would leave a part of any parameter as it was."""
-    for name, weight in model.named_parameters():
+    for name, weight, entries in needed_parameters(model):
         owner, _, leaf = name.rpartition(".")
         module = model.get_submodule(owner)
         filled = copied[_address(weight)]
-        entries = weight.numel()
         if hasattr(module, "org_vocab_size"):  # padded, and its loader checks its size
             whole = _address(weight) in copied
         elif leaf in ("w13_weight", "w2_weight"):  # experts, which some kernels pad: gate, up and down must be alike

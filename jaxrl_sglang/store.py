@@ -29,6 +29,16 @@ class StoreError(Exception):
 
 
 @dataclass(frozen=True)
+class FusedRows:
+    """Where an array's tensors lie in larger ones, if a model's own files join them with others."""
+
+    names: tuple[str, ...]  # of the larger tensors, one for each layer. Each has all of its layer's experts.
+    rows: tuple[int, int, int]  # the start, stop and step of this array's, among `total_rows`
+    total_rows: int
+    transposed: bool  # whether the joined matrix is then transposed
+
+
+@dataclass(frozen=True)
 class Array:
     """Tensors of one shape, stacked along the leading axes. `names` are their Hugging Face names, in C order."""
 
@@ -37,6 +47,16 @@ class Array:
     shape: tuple[int, ...]  # of one tensor
     dtype: str
     chunk: tuple[int, ...]
+    fused: FusedRows | None = None
+
+    @staticmethod
+    def from_json(raw: Mapping[str, Any]) -> "Array":
+        fused = raw.get("fused")
+        if fused:
+            fused = FusedRows(tuple(fused["names"]), tuple(fused["rows"]), fused["total_rows"], fused["transposed"])
+        return Array(
+            tuple(raw["names"]), tuple(raw["stack"]), tuple(raw["shape"]), raw["dtype"], tuple(raw["chunk"]), fused
+        )
 
     def tensors(self) -> Iterator[tuple[tuple[int, ...], str]]:
         """Each tensor's index in the stack, and its name."""
@@ -100,11 +120,7 @@ class Store:
         raw = self.read_json(f"{version}/{_MANIFEST}")
         if raw is None:
             raise StoreError(f"{self.url} has no whole version {version}.")
-        arrays = {
-            name: Array(tuple(a["names"]), tuple(a["stack"]), tuple(a["shape"]), a["dtype"], tuple(a["chunk"]))
-            for name, a in raw["arrays"].items()
-        }
-        return Manifest(version, raw["base"], arrays)
+        return Manifest(version, raw["base"], {name: Array.from_json(array) for name, array in raw["arrays"].items()})
 
     def commit(self, manifest: Manifest) -> None:
         """Makes a version visible. All its chunks must have been written."""

@@ -11,9 +11,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxrl.models.checkpoints.names import stored_tensors
+from jaxrl.models.checkpoints.names import expert_at, stored_tensors
 from jaxrl.models.parts.weight import Weight
-from jaxrl_sglang.store import Array
+from jaxrl_sglang.store import Array, FusedRows
 
 _SERVER_AXES = ("experts", "heads", "mlp", "vocab")
 _SERVER_RANKS = 8
@@ -54,4 +54,14 @@ def describe_array(name: str, weight: Weight, dtype: DTypeLike, sharding: NamedS
             smallest_factor = next(factor for factor in range(2, chunk[i] + 1) if chunk[i] % factor == 0)
             chunk[i] //= smallest_factor
     stack_rank = len(indices[0])
-    return Array(names, weight.shape[:stack_rank], weight.shape[stack_rank:], np.dtype(dtype).name, tuple(chunk))
+    stack = weight.shape[:stack_rank]
+    return Array(names, stack, weight.shape[stack_rank:], np.dtype(dtype).name, tuple(chunk), _fused_rows(name, weight))
+
+
+def _fused_rows(name: str, weight: Weight) -> FusedRows | None:
+    slot = weight.slot
+    if slot is None:
+        return None
+    names = [slot.tensor_name(stored, expert_at(weight, index)) for index, stored in stored_tensors(name, weight)]
+    rows = (slot.rows.start, slot.rows.stop, slot.rows.step)
+    return FusedRows(tuple(dict.fromkeys(names)), rows, slot.total_rows, slot.fused.transposed)
