@@ -14,8 +14,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxrl.models.checkpoints.names import stacked_axes
+from jaxrl.models.checkpoints.names import adapter_names, stacked_axes
 from jaxrl.models.checkpoints.reader import HFCheckpoint
+from jaxrl.models.checkpoints.tensors import read_whole
 from jaxrl.models.parts.weight import Weight
 from jaxrl.models.read_layout import ReadLayout
 from jaxrl.models.transformer import Params, Transformer
@@ -37,15 +38,17 @@ def describe(model: Transformer, names: Iterable[str], dtype: DTypeLike = jnp.fl
 
 
 def load(model: Transformer, checkpoint: HFCheckpoint, described: Params, seed: int = 0) -> Params:
-    """Reads `described` from a checkpoint. LoRA's A is drawn from `seed` and its B is zero.
+    """Reads `described` from a checkpoint, so that `model` computes what the checkpoint and any adapter in it do.
 
+    LoRA goes on from a PEFT adapter of its own rank. Otherwise its A is drawn from `seed`, and its B is zero.
     Every host calls it with the same arguments, since hosts exchange what they have read from a bucket.
     """
+    checkpoint = checkpoint.for_training(model.weights)
     loaded = {}
     for name, like in described.items():
         weight = model.weights[name]
         if weight.adapter:
-            source = _drawn(name, like, seed)
+            source = Source(like, _initial_adapter(model, checkpoint, name, seed).astype(like.dtype).__getitem__)
         elif checkpoint.in_bucket:
             source = _from_slabs(like, slabs(checkpoint, name, weight, like))
         else:
@@ -122,13 +125,25 @@ def _from_slabs(like: jax.ShapeDtypeStruct, slabs: Iterable[Slab]) -> Source:
     return source
 
 
-def _drawn(name: str, like: jax.ShapeDtypeStruct, seed: int) -> Source:
-    def draw(part: tuple[slice, ...]) -> np.ndarray:
-        bound = like.shape[-1] ** -0.5 if name.endswith("lora_a") else 0.0
-        rng = np.random.default_rng([seed, zlib.crc32(name.encode())])
-        return rng.uniform(-bound, bound, like.shape).astype(like.dtype)[part]
+def draw_lora_a(name: str, shape: tuple[int, ...], seed: int) -> np.ndarray:
+    """A new adapter's A, distributed as PEFT's is."""
+    bound = shape[-1] ** -0.5
+    return np.random.default_rng([seed, zlib.crc32(name.encode())]).uniform(-bound, bound, shape)
 
-    return Source(like, draw)
+
+def _initial_adapter(model: Transformer, checkpoint: HFCheckpoint, name: str, seed: int) -> np.ndarray:
+    """The whole of a weight that no full checkpoint has: LoRA's A or B, or a critic's head."""
+    shape = model.weights[name].shape
+    adapted = f"{name.rpartition('.')[0]}.weight"
+    lora_a, lora_b = adapter_names(adapted)
+    values = draw_lora_a(name, shape, seed) if name == lora_a else np.zeros(shape)
+    if name in (lora_a, lora_b):
+        for index, update in checkpoint.updates(adapted, model.weights[adapted], merged=False).items():
+            if name == lora_a:
+                values[index] = read_whole(update.a)
+            else:
+                values[index] = read_whole(update.b).astype(np.float64) * update.scale / model.lora.scale
+    return values
 
 
 def _from_shards(source: Source) -> jax.Array:

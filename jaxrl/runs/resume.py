@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
+from typing import Any
 
 from etils import epath
 
@@ -9,6 +10,7 @@ from jaxrl.appo_config import AppoConfig
 from jaxrl.config import Config, settings
 from jaxrl.config.values import describe_setting
 from jaxrl.errors import UserError
+from jaxrl.models.parts.weight import Lora
 from jaxrl.rollout.draws import Draws
 from jaxrl.rollout.mixture import SavedMixture
 from jaxrl.runs.records import Description, Record, Settings
@@ -16,7 +18,7 @@ from jaxrl.telemetry.metrics import Metrics
 
 log = logging.getLogger("jaxrl")
 
-_ADAPTERS = ("model.lora_rank", "model.lora_alpha")
+_ADAPTERS = ("model.lora_rank", "model.lora_alpha", "model.lora_modules")
 # A checkpoint's weights, or its place in the data, would mean something else under other values of these.
 _FIXED = ("seed", "data.shuffle", "data.replacement", "model.init_from", "critic.enabled", *_ADAPTERS)
 
@@ -50,6 +52,12 @@ def flatten(config: Config | AppoConfig) -> Settings:
     return {key: describe_setting(key, value) for key, _, value in settings(config)}
 
 
+def lora_of(description: Description) -> Lora:
+    """The adapters that a run trains."""
+    stored = description["settings"]
+    return Lora(stored["model.lora_rank"], stored["model.lora_alpha"], tuple(stored.get("model.lora_modules", ())))
+
+
 def check_model(old: Description, new: Description, where: str | epath.Path) -> None:
     """Refuses a run folder or a checkpoint that started from other weights."""
     if old["model_fingerprint"] != new["model_fingerprint"]:
@@ -63,7 +71,10 @@ def check_weights(old: Description, new: Description, where: epath.Path) -> None
     """Refuses a checkpoint whose weights do not fit these settings."""
     check_model(old, new, where)
     if set(changes(old, new)) & set(_ADAPTERS):
-        flags = " ".join(f"--config.{key}={old['settings'][key]}" for key in _ADAPTERS)
+        lora = lora_of(old)
+        flags = f"--config.model.lora_rank={lora.rank} --config.model.lora_alpha={lora.alpha}"
+        if "model.lora_modules" in changes(old, new) or lora.modules:
+            flags += f" --config.model.lora_modules={','.join(lora.modules)}"
         raise UserError(
             f"{where} was trained with {flags}. Give those, or `jaxrl export` it and set model.path to the result."
         )
@@ -109,9 +120,13 @@ def _changed_orders(old_tasks: Settings, new_tasks: Settings) -> list[str]:
 
 def changes(old: Description, new: Description) -> dict[str, str]:
     """Returns `key old -> new` for each setting that differs. One that `old` does not have is no change."""
-    before = old["settings"]
+    before: Settings = {"model.lora_modules": []} | old["settings"]  # without it, every projection had an adapter
     return {
         key: f"{key} {before[key]!r} -> {value!r}"
         for key, value in new["settings"].items()
-        if key in before and before[key] != value
+        if key in before and not _is_same(key, before[key], value)
     }
+
+
+def _is_same(key: str, old: Any, new: Any) -> bool:
+    return set(old) == set(new) if key == "model.lora_modules" else old == new

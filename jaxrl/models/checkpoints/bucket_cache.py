@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from jaxrl.errors import UserError
@@ -37,6 +37,17 @@ def copy_files(url: str, contents: Mapping[str, bytes], weights: Mapping[BucketF
         for name, content in contents.items():
             _write_once(folder / name, [content])
         _download(list(weights.items()), folder)
+    return folder
+
+
+def link_files(source: Path, contents: Mapping[str, bytes], names: Sequence[str]) -> Path:
+    """A folder with `contents`, by name, and with links to the files `names` of the local folder `source`."""
+    source = source.resolve()
+    folder = copy_files(f"{source}-linked", contents, {})
+    with _explaining(str(source), folder):
+        for name in names:
+            with suppress(FileExistsError):
+                (folder / name).symlink_to(source / name)
     return folder
 
 

@@ -11,6 +11,7 @@ from jaxrl.models.checkpoints.quantisation import FP8, MXFP4, SCALES, QuantisedT
 from jaxrl.models.checkpoints.tensors import FLOATS, INTEGERS, Readable, Tensor, read_whole
 from jaxrl.models.parts.weight import Weight
 
+EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 # Where multimodal checkpoints keep the text model, and where a text model's own checkpoint has the same.
 _TEXT_PREFIXES = {
@@ -56,12 +57,17 @@ class Catalogue:
             return SomeRows(Transposed(self._open(name, shape[::-1], expert)), slot.rows)
         return SomeRows(self._open(name, shape, expert), slot.rows)
 
+    def holders(self, weights: Mapping[str, Weight]) -> set[str]:
+        """The tensors that `weights` are read from."""
+        return {
+            self._holder(stored, weight, expert_at(weight, index))[0]
+            for name, weight in weights.items()
+            for index, stored in stored_tensors(name, weight)
+        }
+
     def others(self, weights: Mapping[str, Weight]) -> Iterator[tuple[str, np.ndarray]]:
         """Yields the tensors that hold none of `weights`, such as a vision tower's. Quantised ones come as bfloat16."""
-        ours = {HEAD}  # a tied model may store a copy of its table, which training outdates
-        for name, weight in weights.items():
-            for index, stored in stored_tensors(name, weight):
-                ours.add(self._holder(stored, weight, expert_at(weight, index))[0])
+        ours = self.holders(weights) | {HEAD}  # a tied model may store a copy of its table, which training outdates
         quantised = {name for name, tensor in self.tensors.items() if tensor.type in (*FP8, *MXFP4)}
         scales = set(map(self._scale_of, quantised))
         for name, tensor in self.tensors.items():
@@ -81,13 +87,13 @@ class Catalogue:
         """The name of the tensor that holds `stored`, and the place in it. The name may be of one that is missing."""
         if stored in self.tensors:
             return stored, None
-        slot = getattr(weight, "slot", None) or _slot_in_stacked_experts(stored, weight, expert)
+        slot = weight.slot or _slot_in_stacked_experts(stored, weight, expert)
         if slot is None:
             return stored, None
         name = slot.tensor_name(stored, expert)
         if f"{name}_blocks" in self.tensors:
             return f"{name}_blocks", slot
-        return (name, slot) if getattr(weight, "slot", None) or name in self.tensors else (stored, None)
+        return (name, slot) if weight.slot or name in self.tensors else (stored, None)
 
     def _open(self, name: str, shape: tuple[int, ...], expert: int | None, *, integer: bool = False) -> Readable:
         """The tensor `name`, or one expert's entry in it, which must have `shape`."""

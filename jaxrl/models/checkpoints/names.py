@@ -74,7 +74,7 @@ def publish(weights: Mapping[str, Weight], open_weight: OpenWeight) -> Iterator[
     groups: dict[object, dict[str, Weight]] = defaultdict(dict)
     for name, weight in weights.items():
         if not weight.adapter:
-            key = weight.slot.tensor_name(_unnumbered(name, weight)) if getattr(weight, "slot", None) else name
+            key = weight.slot.tensor_name(_unnumbered(name, weight)) if weight.slot else name
             groups[key, weight.layers][name] = weight
     for group in groups.values():
         yield from _publish_group(group, open_weight)
@@ -89,7 +89,7 @@ def published_tensors(weights: Mapping[str, Weight], values: Mapping[str, np.nda
 def _publish_group(group: Mapping[str, Weight], open_weight: OpenWeight) -> Iterator[tuple[str, np.ndarray]]:
     readers = {name: open_weight(name) for name in group}
     name, weight = next(iter(group.items()))
-    slot = getattr(weight, "slot", None)
+    slot = weight.slot
     if slot is None:
         yield from ((stored, readers[name](index)) for index, stored in stored_tensors(name, weight))
         return

@@ -8,13 +8,17 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 from huggingface_hub import HfApi, constants, hf_hub_url
 from huggingface_hub.errors import GatedRepoError
+from safetensors.numpy import save
 
 from jaxrl.errors import UserError
 from jaxrl.models.checkpoints import files
+from jaxrl.models.checkpoints.reader import HFCheckpoint
 from jaxrl.models.checkpoints.room import room_for
+from tests import tiny
 
 COMMIT = "c" * 40
 FILES = {"config.json": b"{}", "a.safetensors": b"a" * 3000, "b.safetensors": b"b" * 5000, "model.bin": b"c" * 9000}
@@ -107,6 +111,21 @@ def test_a_download_that_another_process_has_begun_is_not_counted_twice(hub, tmp
             assert not wait([second], 0.1).done
             file.touch()
         assert second.result()
+
+
+def test_an_adapter_on_the_hub_goes_on_the_model_that_it_names(hub, tiny_folder, monkeypatch):
+    prefix = "base_model.model.model.layers.1.mlp.up_proj"
+    factors = {f"{prefix}.lora_A.weight": np.ones((8, 32), "f"), f"{prefix}.lora_B.weight": np.ones((64, 8), "f")}
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(tiny_folder)}
+    monkeypatch.setitem(FILES, "adapter_config.json", json.dumps(config).encode())
+    monkeypatch.setitem(FILES, "adapter_model.safetensors", save(factors))
+    name = "layers.mlp.up_proj.weight"
+    adapted, plain = (
+        HFCheckpoint(path).read(name, tiny.model().weights[name], np.s_[:, :, :], np.float32)
+        for path in ("someone/model", str(tiny_folder))
+    )
+    np.testing.assert_allclose((adapted - plain).mean((1, 2)), [0, 8], atol=1e-5)
+    assert "a.safetensors" not in hub.downloads
 
 
 def test_a_gated_model_is_not_reported_as_missing(monkeypatch):

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import multiprocessing
+import re
 import shutil
 from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
@@ -26,9 +27,10 @@ from jaxrl.models.read_layout import ReadLayout
 from jaxrl.runs import checkpoints
 from jaxrl.runs.run import Run
 from jaxrl.trainer.base_model import BaseModel
-from tests import tiny, tiny_deepseek, tiny_runs
+from tests import tiny, tiny_deepseek, tiny_families, tiny_runs
 from tests.launch.bucket import serving
 from tests.models.checkpoints import test_quantisation as quantised
+from tests.tiny_adapters import train_adapter
 
 pytestmark = pytest.mark.slow
 
@@ -139,6 +141,55 @@ def test_quantised_values_match_bit_for_bit(bucket, call, tmp_path):
     assert call(load_quantised, upload(bucket, tmp_path, "quantised"), bits) == local.fingerprint()
 
 
+def load_fused(url, folder):
+    model = tiny_families.model("gpt_oss", data=2, expert=2)
+    names = [name for name in model.weights if ".from0.mlp.experts." in name]
+    assert len(names) == 6
+    assert_loads_the_same(url, folder, model, weights.describe(model, names))
+
+
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_fused_experts_are_read_by_their_own_devices(bucket, call, tmp_path, is_quantised):
+    pytest.importorskip("torch", reason="transformers makes the model, and needs torch")
+    from tests.models.checkpoints.test_as_published import read, to_mxfp4
+
+    tiny_families.write(tmp_path, "gpt_oss")
+    if is_quantised:
+        to_mxfp4(tmp_path)
+    url = upload(bucket, tmp_path, f"fused-{is_quantised}")
+    call(load_fused, url, tmp_path)
+    call(open_fused, url)
+    bucket.sent.clear()
+    call(read_as_device, 3, "layers.from0.mlp.experts.down_proj.weight")
+    held = [x for name, x in read(tmp_path).items() if re.search(r"layers\.[02]\..*down_proj(_blocks|_scales)?$", name)]
+    assert sum(bucket.sent) == sum(x.nbytes for x in held) / 4
+
+
+def open_fused(url):
+    _opened.update(checkpoint=HFCheckpoint(url), model=tiny_families.model("gpt_oss", data=2, expert=2))
+
+
+def read_as_device(device, name):
+    read_as(jax.devices()[device : device + 1], name)
+
+
+def load_adapter(url, folder):
+    for rank in (0, 4):
+        model = tiny.model("qwen3_moe", lora=rank, data=4)
+        names = [name for name in model.weights if "q_proj" in name]
+        assert_loads_the_same(url, folder, model, weights.describe(model, names))
+
+
+def test_an_adapter_and_its_base_may_both_be_in_a_bucket(bucket, call, tiny_moe_folder, tmp_path):
+    pytest.importorskip("peft", reason="PEFT makes the adapter, and needs torch")
+    train_adapter(tiny_moe_folder, tmp_path)
+    url = upload(bucket, tmp_path, "adapter")
+    config = json.loads((tmp_path / "adapter_config.json").read_text())
+    config["base_model_name_or_path"] = upload(bucket, tiny_moe_folder, "adapted")
+    bucket.put("adapter/adapter_config.json", json.dumps(config).encode())
+    call(load_adapter, url, tmp_path)
+
+
 # The mesh of DeepSeek-V4-Flash's preset on 256 devices, and a model just wide enough for it.
 POD = {"data": 4, "expert": 8, "context": 8}
 WIDE = {"hidden_size": 256, "q_lora_rank": 256, "n_routed_experts": 64, "num_attention_heads": 32}
@@ -150,9 +201,13 @@ def open_on_pod(url):
 
 
 def read_as_host(host, name):
+    read_as(jax.devices()[DEVICES_ON_A_HOST * host :][:DEVICES_ON_A_HOST], name)
+
+
+def read_as(devices, name):
     model = _opened["model"]
     for slab in weights.slabs(_opened["checkpoint"], name, model.weights[name], weights.describe(model, [name])[name]):
-        for part, _ in slab.source.shards(jax.devices()[DEVICES_ON_A_HOST * host :][:DEVICES_ON_A_HOST]):
+        for part, _ in slab.source.shards(devices):
             slab.source.read_shard(part)
 
 
@@ -211,7 +266,7 @@ def open_anew(url):
     [
         ("config.json", None, "There is no gs://bucket/damaged/config.json"),
         (SECOND, None, f"There is no gs://bucket/damaged/{SECOND}"),
-        (INDEX, None, "There is no gs://bucket/damaged/model.safetensors"),
+        (INDEX, None, f"gs://bucket/damaged has model-1.safetensors, but no {INDEX}"),
         (INDEX, lambda _: b"{}", f"the weight_map of gs://bucket/damaged/{INDEX}"),
         (SECOND, lambda content: content[:-1], f"{SECOND}: the file is cut short"),
         (SECOND, lambda content: content[:100], f"{SECOND}: the file is cut short"),
