@@ -21,10 +21,11 @@ _SOURCE = (
     *("scripts/install", "tpu/worker.sh", "tpu/Dockerfile"),
 )
 _MAY_BE_PATHS = (
-    *("model.path", "model.init_from", "critic.path", "distill.teacher", "data.train", "data.eval"),
+    *("model.path", "model.init_from", "critic.path", "distill.teacher", "kl.reference", "data.train", "data.eval"),
     *("data.chat_template", "reward.name", "eval.reward", "rollout.episode", "algorithm.objective"),
 )
 _MAY_NAME_FUNCTIONS = ("reward.args", "eval.reward_args", "rollout.episode_args")  # at any depth
+_DATA_OF_A_RUN = ("config.json", "trajectories")  # all that fine-tuning reads of a run folder
 _SURELY_A_FILE = re.compile(r"\.(py|jinja|jsonl?|ndjson|parquet|[ct]sv|gz)$", re.IGNORECASE)
 _LEFT_OUT = re.compile(r"\.git|\.venv.*|\.env|__pycache__|\.\w+_cache")
 
@@ -59,7 +60,7 @@ def is_under(path: str, folders: Sequence[str]) -> bool:
 
 def named_files(recipe: str, config: Config, on_hosts: Sequence[str]) -> list[str]:
     """The local files that the settings name. A Python file brings its neighbours, which it may import."""
-    files = set()
+    files: set[str] = set()
     for key, value in _named(recipe, config):
         if not isinstance(value, str) or not value or "://" in value or value.startswith("hf:"):
             continue
@@ -71,6 +72,9 @@ def named_files(recipe: str, config: Config, on_hosts: Sequence[str]) -> list[st
         if not found and (_SURELY_A_FILE.search(path) or path.startswith(("/", ".", "~"))):
             raise UserError(f"{key}: there is no {path}. If the hosts will have it, say so with --on-hosts.")
         for name in found:
+            if key.startswith(("data.", "eval.")) and all(Path(name, part).exists() for part in _DATA_OF_A_RUN):
+                files.update(relative(key, os.path.join(name, part)) for part in _DATA_OF_A_RUN)
+                continue
             files.add(relative(key, name))
             if name.endswith(".py"):
                 files.update(map(str, Path(relative(key, name)).parent.glob("*.py")))

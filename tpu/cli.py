@@ -11,17 +11,27 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from jaxrl.config import Config
+from jaxrl.config.flags import read_config
+from jaxrl.config.tpu_fleet import TRAINER_FLAGS, check_fleet_mesh, read_fleet_mesh, server_flags
 from jaxrl.errors import Stopped, UserError
 from jaxrl.flags import load_config
 from jaxrl.secrets import SECRETS, refuse_secrets
+from jaxrl_sglang import ADMIN_KEY_VARIABLE
 from tpu import gke, logs
 from tpu.bundle import ROOT, Bundle, assignments, is_under, named_files, relative
+from tpu.deletion import delete_all
+from tpu.fleet import PORT, Pair, Server, list_file
 from tpu.hardware import Slice
+from tpu.keys import fleet_keys
 from tpu.options import parse
-from tpu.pod import BUNDLE, ENVIRONMENT, WORKER, GcloudError, Pod, run
+from tpu.pod import BUNDLE, ENVIRONMENT, WORKER, GcloudError, Pod, listed, run
+from tpu.status import show_status
 from tpu.supervisor import Supervisor
+
+_DELETION_POLL = 5.0  # seconds
 
 
 def main() -> int:
@@ -48,6 +58,16 @@ def main() -> int:
 
 
 def _one_command(pod: Pod, options: Namespace) -> None:
+    if options.command == "status":
+        if options.dry_run:
+            print(f"{shlex.join(pod.list_requests())}\n{shlex.join(pod.report_without_log())}")
+            return print("# And the same for each slice of its fleet.")
+        return show_status(pod)
+    if options.command == "delete":
+        if options.dry_run:
+            return print(f"{shlex.join(pod.delete())}\n# And the same for each slice of its fleet.")
+        return _delete(pod)
+    command = pod.on_all("stop")
     if options.command == "logs":
         command = pod.tail(options.slice, options.host, options.lines, follow=not options.no_follow)
         if "all" in (options.slice, options.host) and not options.no_follow:
@@ -55,17 +75,25 @@ def _one_command(pod: Pod, options: Namespace) -> None:
                 return logs.follow_many(pod, options.slice, options.host, options.lines)
             print(f"{shlex.join(pod.list_requests())}\n{shlex.join(pod.list_slices())}")
             print(f"# Then several of this at once, each for up to {logs.GCLOUD_BATCH} of the hosts.")
-    else:
-        command = pod.on_all("stop") if options.command == "stop" else pod.delete()
     print(shlex.join(command)) if options.dry_run else run(command)
 
 
+def _delete(pod: Pod) -> None:
+    requests = listed(pod.list_requests())
+    fleet = pod.fleet_among(requests)
+    if pod.name not in requests and not fleet:
+        raise UserError(f"There is no {pod.name} in {pod.zone}.")
+    delete_all([pod, *fleet], _DELETION_POLL)
+
+
 def _run(pod: Pod, options: Namespace, overrides: list[str]) -> None:
-    kind = Slice.of(options.hardware)
-    if not kind.generation.runtime:
-        raise UserError(f"{options.hardware} is offered only through GKE. Use `tpu/launch gke`.")
+    kind = _slice_for_gcloud(options.hardware, "--hardware", "--slices")
     if options.spot and options.reserved:
         raise UserError("Choose one of --spot and --reserved.")
+    if options.fleet:
+        overrides = [*overrides, *_flags_for_fleet(options, overrides)]
+    elif options.fleet_slices or options.fleet_mesh or options.fleet_spot:
+        raise UserError("--fleet-slices, --fleet-mesh and --fleet-spot need --fleet, which names the hardware.")
     one_host = kind.is_one_vm and options.slices == 1
     config, flags, bundle = _job(options, overrides, one_host)
     # Several hosts prove that a mount is shared. On one, it may be a folder of the pod's own disk.
@@ -77,24 +105,96 @@ def _run(pod: Pod, options: Namespace, overrides: list[str]) -> None:
     if missing := [name for name in options.env if name not in os.environ]:
         raise UserError(f"--env: {missing[0]} is not set here.")
     variables = {name: os.environ[name] for name in (*SECRETS, *options.env) if name in os.environ}
-    _warn_of_lost_work(config, options)
 
     tier = ["--spot"] * options.spot + ["--reserved"] * options.reserved
-    create = pod.create(kind, options.slices, options.runtime or kind.generation.runtime, tier + options.create_flag)
     staged = _cache() / f"{pod.name}.{pod.zone}"
-    limits = {key: getattr(options, key) for key in ("keep", "restarts", "poll", "patience")}
-    supervisor = Supervisor(pod, kind, options.slices, create, staged, flags, durable, **limits)
+    trainer = Supervisor(
+        pod=pod,
+        kind=kind,
+        slices=options.slices,
+        create=pod.create(kind, options.slices, options.runtime or kind.generation.runtime, tier + options.create_flag),
+        staged=staged,
+        flags=flags,
+        durable=durable,
+        **_limits(options),
+    )
+    servers = _servers(trainer, options, config, tier) if options.fleet else []
+    supervisor = Pair(trainer, servers) if servers else trainer
+    _warn_of_lost_work(config, options)
     if options.dry_run:
-        print(f"# {BUNDLE} will hold jaxrl and {bundle.files!r}. {ENVIRONMENT} will set {list(variables)!r}.")
+        names = list(variables | (fleet_keys(None) if servers else {}))
+        print(f"# {BUNDLE} will hold jaxrl and {bundle.files!r}. {ENVIRONMENT} will set {names!r}.")
         print("\n".join(map(shlex.join, supervisor.commands())))
         return
     with _staging(staged):
+        if servers:
+            variables |= fleet_keys(staged)
+            for each in (trainer, *servers):
+                each.key = variables[ADMIN_KEY_VARIABLE]
         # Written once, so that a pod after a preemption gets the same files as the first.
         bundle.write(staged / BUNDLE)
         shutil.copy(ROOT / "tpu" / "worker.sh", staged / WORKER)
         (staged / ENVIRONMENT).touch(0o600)
         (staged / ENVIRONMENT).write_text(assignments(variables))
         supervisor.run()
+
+
+def _slice_for_gcloud(hardware: str, flag: str, slices_flag: str) -> Slice:
+    kind = Slice.of(hardware, flag, slices_flag)
+    if not kind.generation.runtime:
+        raise UserError(f"{hardware} is offered only through GKE. Use `tpu/launch gke`.")
+    return kind
+
+
+def _limits(options: Namespace) -> dict[str, Any]:
+    return {key: getattr(options, key) for key in ("keep", "restarts", "poll", "patience")}
+
+
+def _flags_for_fleet(options: Namespace, overrides: list[str]) -> list[str]:
+    """Has the trainer sample on the servers that list themselves in its run folder."""
+    config = read_config(options.config, overrides)
+    if not isinstance(config, Config):
+        raise UserError(f"--fleet samples from language models, and {options.config} is an Atari config.")
+    if config.sft.enabled:
+        raise UserError("--fleet has no use with sft.enabled, which samples nothing.")
+    if not config.run_dir.startswith("gs://"):
+        raise UserError("--fleet needs a gs:// run_dir, where the servers list themselves and find the weights.")
+    pattern = list_file(config.run_dir, "*")
+    if config.rollout.urls_file not in ("", pattern):
+        raise UserError(f"--fleet lists its servers in {pattern}. Leave rollout.urls_file out, and list yours there.")
+    return [*TRAINER_FLAGS, f"--config.rollout.urls_file={pattern}"]
+
+
+def _servers(trainer: Supervisor, options: Namespace, config: Config, tier: list[str]) -> list[Server]:
+    kind = _slice_for_gcloud(options.fleet, "--fleet", "--fleet-slices")
+    mesh = read_fleet_mesh(options.fleet_mesh)
+    check_fleet_mesh(mesh, kind.chips)
+    if not config.rollout.max_staleness:
+        print(
+            "Warning: the pod and its fleet will take turns, each idle while the other works. "
+            "--config.rollout.max_staleness=1 has the fleet sample ahead.",
+            file=sys.stderr,
+        )
+    # A runtime suits one generation.
+    runtime = (kind.generation == trainer.kind.generation and options.runtime) or kind.generation.runtime
+    more = (["--spot"] if options.fleet_spot else tier) + options.create_flag
+    # Of two flags for one setting, the later counts.
+    flags = [*trainer.flags, *server_flags(mesh), _coordinator_flag(one_host=kind.is_one_vm)]
+    pods = [trainer.pod.fleet_slice(number) for number in range(options.fleet_slices or 1)]
+    return [
+        Server(
+            pod=pod,
+            kind=kind,
+            slices=1,
+            create=pod.create(kind, 1, runtime, more),
+            staged=trainer.staged,
+            flags=["serve", *flags, f"--port={PORT}", f"--list={list_file(config.run_dir, pod.name)}"],
+            durable=True,
+            run_dir=config.run_dir,
+            **_limits(options),
+        )
+        for pod in pods
+    ]
 
 
 def _gke(options: Namespace, overrides: list[str]) -> None:
@@ -122,13 +222,17 @@ def _job(options: Namespace, overrides: list[str], one_host: bool) -> tuple[Conf
         raise UserError("The hosts of a pod find each other. Leave hosts.coordinator out.")
     if config.rollout.engine == "sglang":
         _check_fleet(config, options)
-    flags = [f"--config={options.config}", *overrides, f"--config.hosts.coordinator={'' if one_host else 'auto'}"]
+    flags = [f"--config={options.config}", *overrides, _coordinator_flag(one_host=one_host)]
     refuse_secrets(sys.argv, getattr(options, "env", ()))
     requirements = options.requirements and relative("--requirements", options.requirements)
     hook = options.setup and relative("--setup", options.setup)
     files = [*named_files(options.config, config, options.on_hosts), requirements, hook]
     files += [relative("--ship", path) for path in options.ship]
     return config, flags, Bundle(sorted(set(files) - {""}), requirements, hook, getattr(options, "python", ""))
+
+
+def _coordinator_flag(*, one_host: bool) -> str:
+    return f"--config.hosts.coordinator={'' if one_host else 'auto'}"
 
 
 def _warn_of_lost_work(config: Config, options: Namespace) -> None:
@@ -146,7 +250,10 @@ def _warn_of_lost_work(config: Config, options: Namespace) -> None:
 def _check_fleet(config: Config, options: Namespace) -> None:
     rollout = config.rollout
     if config.sglang.colocate or not (rollout.urls or rollout.urls_file):
-        raise UserError("SGLang cannot run on the TPU hosts. Name a GPU fleet in rollout.urls_file or rollout.urls.")
+        raise UserError(
+            "SGLang cannot run on the TPU hosts. Name a GPU fleet in rollout.urls_file or rollout.urls, "
+            "or ask for TPU slices that sample with --fleet."
+        )
     shared = {"weights.store": config.weights.store or config.run_dir, "rollout.urls_file": rollout.urls_file}
     for key, path in shared.items():
         if path and "://" not in path and not _is_mounted(path, options):

@@ -35,12 +35,12 @@ class Slice:
     size: int  # chips of v5e and v6e; cores, two to a chip, of the others
 
     @staticmethod
-    def of(hardware: str) -> "Slice":
+    def of(hardware: str, flag: str = "--hardware", slices_flag: str = "--slices") -> "Slice":
         name, _, size = hardware.replace("v5litepod", "v5e").partition("-")
         if name not in GENERATIONS or not re.fullmatch(r"[1-9][0-9]*", size):
             raise UserError(
-                f"--hardware must be like v6e-16, of {', '.join(GENERATIONS)}; got {hardware!r}. "
-                "Several slices are asked for with --slices."
+                f"{flag} must be like v6e-16, of {', '.join(GENERATIONS)}; got {hardware!r}. "
+                f"Several slices are asked for with {slices_flag}."
             )
         found = Slice(GENERATIONS[name], int(size))
         generation = found.generation

@@ -8,6 +8,8 @@ from typing import NoReturn
 from jaxrl.errors import UserError
 from tpu.pod import ROUTES
 
+_NAME = r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?(-fleet-[0-9]+)?"
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -21,7 +23,7 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        sub.add_argument("name", type=_like(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?", "up to 40 of a-z, 0-9 and inner -"))
+        sub.add_argument("name", type=_like(_NAME, "up to 40 of a-z, 0-9 and inner -"))
         sub.add_argument("--dry-run", action="store_true", help="print the commands or the manifest, and do nothing")
         if name != "gke":
             sub.add_argument("--zone", required=True, type=_like(r"[a-z0-9]+(-[a-z0-9]+){2}", "like us-east5-b"))
@@ -31,6 +33,10 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
 
     sub = command("run", "Create the pod if need be, train on it through preemptions, and delete it.")
     _add_job(sub, restarts=3)
+    sub.add_argument("--fleet", default="", metavar="HARDWARE", help="a slice, such as v6e-8, that samples for the pod")
+    sub.add_argument("--fleet-slices", type=_at_least(1), metavar="N", help="each is one server; default: 1")
+    sub.add_argument("--fleet-mesh", default="", metavar="tensor=N,expert=N", help="default: as many as divide")
+    sub.add_argument("--fleet-spot", action="store_true", help="use Spot VMs for the fleet, even if not for the pod")
     sub.add_argument("--reserved", action="store_true", help="use reserved capacity")
     sub.add_argument("--runtime", default="", help="default: the one for the hardware")
     _add_many(sub, "--create-flag", "FLAG", "for `queued-resources create`, as in --create-flag=--network=NAME")
@@ -45,8 +51,9 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     sub.add_argument("--host", default="0", type=_like(r"\d+|all", "a number or `all`"))
     sub.add_argument("--lines", type=_at_least(0), default=100)
     sub.add_argument("--no-follow", action="store_true")
+    command("status", "Show the state of the pod and of each slice of its fleet.")
     command("stop", "Save a checkpoint and stop training. The pod stays.")
-    command("delete", "Delete the pod, or its place in the queue.")
+    command("delete", "Delete the pod and its fleet, or their places in the queue.")
 
     sub = command("gke", "Write an image's context and a JobSet, and print the commands that launch them.")
     _add_job(sub, restarts=10)
@@ -58,6 +65,11 @@ def parse() -> tuple[argparse.Namespace, list[str]]:
     _add_many(sub, "--selector", "KEY=VALUE", "a further node label")
 
     options, overrides = parser.parse_known_args()
+    if options.command == "gke" and any(word.startswith("--fleet") for word in overrides):
+        raise UserError(
+            "--fleet is not offered on GKE: a JobSet restarts all its slices together, and cannot delete another "
+            "JobSet when it ends. Use `tpu/launch run`."
+        )
     if overrides and "config" not in options:
         parser.error(f"unrecognized arguments: {' '.join(overrides)}")
     return options, overrides

@@ -1,10 +1,11 @@
 """The gcloud commands for a pod, which is a queued resource of one or more slices."""
 
+import dataclasses
 import json
 import re
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ WORKER, BUNDLE, ENVIRONMENT = "jaxrl-worker.sh", "jaxrl-bundle.tar.gz", "jaxrl-e
 ROUTES = {"external": [], "internal": ["--internal-ip"], "iap": ["--tunnel-through-iap"]}
 # A preempted host closes no connection.
 _KEEP_ALIVE = ("-oConnectTimeout=20", "-oServerAliveInterval=15", "-oServerAliveCountMax=4")
+_BEYOND_ANY_LOG = 2**60
 _REPORT = re.compile(rb"^jaxrl-report (\w+) (\w+)\.(\d+) (\d+)\n", re.MULTILINE)
 
 
@@ -47,6 +49,19 @@ class Pod:
     project: str
     route: str
 
+    @property
+    def billed(self) -> str:
+        return f"{self.name} is billed until `tpu/launch delete {self.name} --zone={self.zone}`."
+
+    def fleet_slice(self, number: int) -> "Pod":
+        """One of the slices that sample for this pod."""
+        return dataclasses.replace(self, name=f"{self.name}-fleet-{number}")
+
+    def fleet_among(self, names: Iterable[str]) -> list["Pod"]:
+        """Those of the named pods that sample for this one."""
+        matches = [re.fullmatch(rf"{self.name}-fleet-(0|[1-9][0-9]*)", name) for name in names]
+        return [self.fleet_slice(number) for number in sorted(int(match[1]) for match in matches if match)]
+
     def create(self, kind: Slice, slices: int, runtime: str, more: Sequence[str]) -> Command:
         nodes = [f"--node-count={slices}", f"--node-prefix={self.name}"] if slices > 1 else [f"--node-id={self.name}"]
         hardware = [f"--accelerator-type={kind.accelerator_type}", f"--runtime-version={runtime}"]
@@ -73,6 +88,12 @@ class Pod:
         script = f"if test -f {WORKER}; then bash {WORKER} report {offset}; else echo jaxrl-report gone none.0 0; fi"
         return self._ssh("0", "0", script)
 
+    def report_without_log(self) -> Command:
+        return self.report(_BEYOND_ANY_LOG)
+
+    def remove_file(self, url: str) -> Command:
+        return ["gcloud", "storage", "rm", url, *self._project, "--quiet"]
+
     def tail(self, node: str, worker: str, lines: int, *, follow: bool = False) -> Command:
         return self._ssh(node, worker, f"hostname; tail -n {lines} {'-F ' * follow}jaxrl-pod/log")
 
@@ -82,8 +103,11 @@ class Pod:
         return self._gcloud("queued-resources", "ssh", self.name, *flags, f"--command={script}")
 
     def _gcloud(self, *arguments: str) -> Command:
-        project = [f"--project={self.project}"] if self.project else []
-        return ["gcloud", "compute", "tpus", *arguments, f"--zone={self.zone}", *project, "--quiet"]
+        return ["gcloud", "compute", "tpus", *arguments, f"--zone={self.zone}", *self._project, "--quiet"]
+
+    @property
+    def _project(self) -> list[str]:
+        return [f"--project={self.project}"] if self.project else []
 
 
 def run(command: Command) -> None:

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The launcher's side on each TPU host. gcloud repeats a command whose connection broke, so each is safe to repeat.
-# usage: worker.sh install | set-up | start ATTEMPT FLAG... | container FLAG... | report OFFSET | stop
+# usage: worker.sh install | set-up | start ATTEMPT [serve] FLAG... | container FLAG... | report OFFSET | stop
 set -euo pipefail
 pod=$PWD/jaxrl-pod
 
@@ -48,6 +48,12 @@ set_up() {
 
 train() {
   enter
+  if [ "$1" = serve ]; then
+    # Only host 0 listens, and only at its address on the pod's network.
+    local address
+    read -r address _ < <(hostname -I)
+    exec "$python" -P -c 'import sys, jaxrl.cli; sys.exit(jaxrl.cli.main())' "$@" "--host=$address"
+  fi
   exec "$python" -P -m jaxrl.main "$@"
 }
 

@@ -29,13 +29,16 @@ class Cloud:
         stand_in.parent.mkdir()
         stand_in.write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "{gcloud.__file__}" "$@"\n')
         stand_in.chmod(0o755)
+        # A fleet's server listens at its host's first address.
+        (hostname := stand_in.with_name("hostname")).write_text("#!/bin/sh\necho 127.0.0.1 127.0.0.9\n")
+        hostname.chmod(0o755)
         self.environment = {
             "PATH": f"{stand_in.parent}:{os.environ['PATH']}",
             "PYTHONPATH": str(ROOT),
             "HOME": str(folder),
             "CLOUD": str(folder),
         }
-        scene = {"fates": [["ACTIVE"]], "calls": [], "environment": {"PATH": self.environment["PATH"]}}
+        scene = {"requests": {}, "fates": {}, "calls": [], "environment": {"PATH": self.environment["PATH"]}}
         (folder / "cloud.json").write_text(json.dumps(scene))
 
     def scene(self):

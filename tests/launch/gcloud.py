@@ -1,7 +1,8 @@
 """A stand-in for gcloud. A host is a folder, and what is sent to it really runs there, on this machine.
 
 It takes only the flags that gcloud 528 documents for these commands. `cloud.json` in $CLOUD holds the scene:
-`fates`, the states that each new request passes through, and `environment`, which every host has.
+`requests` by name; `fates`, the states that each new request of a name passes through, if it is not ACTIVE at once;
+and `environment`, which every host has.
 """
 
 import argparse
@@ -27,10 +28,10 @@ def scene(folder):
         (folder / "cloud.json").write_text(json.dumps(cloud))
 
 
-def trainers(folder):
-    """The process id and group of each live trainer."""
+def trainers(folder, name="*"):
+    """The process id and group of each live trainer or server."""
     found = []
-    for pod in sorted(folder.glob("hosts/*/jaxrl-pod")):
+    for pod in sorted(folder.glob(f"hosts/{name}/*/jaxrl-pod")):
         with contextlib.suppress(FileNotFoundError), open(pod / "running") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -39,15 +40,15 @@ def trainers(folder):
     return found
 
 
-def kill_trainers(folder):
-    for _, group in trainers(folder):
+def kill_trainers(folder, name="*"):
+    for _, group in trainers(folder, name):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(group, signal.SIGKILL)
 
 
-def destroy_hosts(folder):
-    kill_trainers(folder)
-    shutil.rmtree(folder / "hosts", ignore_errors=True)
+def destroy_hosts(folder, name):
+    kill_trainers(folder, name)
+    shutil.rmtree(folder / "hosts" / name, ignore_errors=True)
 
 
 def parse():
@@ -72,6 +73,9 @@ def parse():
     verb("list", "format")
     verb("ssh", "node worker command", routes, "ssh-flag").add_argument("name")
     verb("scp", "node worker", routes, "scp-flag").add_argument("files", nargs="+")
+    verb("rm").add_argument("url")
+    if sys.argv[1:3] == ["storage", "rm"]:
+        return "storage", parser.parse_args(sys.argv[2:])
     assert sys.argv[1:3] == ["compute", "tpus"] and sys.argv[3] in ("queued-resources", "tpu-vm")
     return sys.argv[3], parser.parse_args(sys.argv[4:])
 
@@ -91,9 +95,27 @@ def is_down(request, flags):
     return "slice_state" in request and not (request.get("first_slice_answers") and flags.node == "0")
 
 
+def name_in(flags):
+    return flags.files[-1].removesuffix(":") if flags.verb == "scp" else getattr(flags, "name", "")
+
+
+def slices_of(request):
+    node = {"state": request.get("slice_state", "READY"), "networkEndpoints": [{}] * hosts_in_a_slice(request)}
+    return [{"name": f"projects/p/locations/z/nodes/{name}"} | node for name in request["nodes"]]
+
+
+def advance(name, request):
+    """Moves a request on to its next state, and describes it."""
+    request["states"] = request["states"][1:] or request["states"]
+    state = {"state": request["states"][0], "failedData": {"error": {"message": "No capacity\nin the zone."}}}
+    specs = [{"nodeId": node, "node": {"acceleratorType": request["type"]}} for node in request["nodes"]]
+    return {"name": f"projects/p/locations/z/queuedResources/{name}", "state": state, "tpu": {"nodeSpec": specs}}
+
+
 def answer(cloud, folder, group, flags):
     """Returns the hosts that an ssh or scp reaches."""
-    request = cloud.get("request")
+    requests = cloud["requests"]
+    request = requests.get(name_in(flags))
     if cloud.get("outages"):
         cloud["outages"] -= 1
         sys.stderr.write("ERROR: gcloud crashed (ConnectionError)\n")
@@ -101,24 +123,21 @@ def answer(cloud, folder, group, flags):
     if flags.verb == "create":
         assert not request and bool(flags.node_id) != bool(flags.node_count) and flags.node_count != "1"
         nodes = [flags.node_id] if flags.node_id else [f"{flags.node_prefix}-{i}" for i in range(int(flags.node_count))]
-        states = cloud["fates"].pop(0)
-        cloud["request"] = {"name": flags.name, "nodes": nodes, "type": flags.accelerator_type, "states": states}
+        states = cloud["fates"][flags.name].pop(0) if flags.name in cloud["fates"] else ["ACTIVE"]
+        requests[flags.name] = {"nodes": nodes, "type": flags.accelerator_type, "states": states}
     elif flags.verb == "delete":
+        if not request:
+            sys.stderr.write("ERROR: NOT_FOUND\n")
+            return 1
         assert flags.force and flags.quiet and request["states"][0] not in ("PROVISIONING", "SUSPENDING")
-        cloud["request"] = None
-        destroy_hosts(folder)
-    elif flags.verb == "list" and not request:
-        print("[]")
+        del requests[flags.name]
+        destroy_hosts(folder, flags.name)
+    elif flags.verb == "rm":
+        cloud.setdefault("removed", []).append(flags.url)
     elif flags.verb == "list" and group == "tpu-vm":
-        state = request.get("slice_state", "READY")
-        node = {"state": state, "networkEndpoints": [{}] * hosts_in_a_slice(request)}
-        print(json.dumps([{"name": f"projects/p/locations/z/nodes/{name}"} | node for name in request["nodes"]]))
+        print(json.dumps([node for each in requests.values() for node in slices_of(each)]))
     elif flags.verb == "list":
-        request["states"] = request["states"][1:] or request["states"]
-        state = {"state": request["states"][0], "failedData": {"error": {"message": "No capacity\nin the zone."}}}
-        specs = [{"nodeId": node, "node": {"acceleratorType": request["type"]}} for node in request["nodes"]]
-        name = f"projects/p/locations/z/queuedResources/{request['name']}"
-        print(json.dumps([{"name": name, "state": state, "tpu": {"nodeSpec": specs}}]))
+        print(json.dumps([advance(*each) for each in requests.items()]))
     elif not request or request["states"][0] != "ACTIVE" or is_down(request, flags) or cloud.get("firewall"):
         sys.stderr.write("ssh: connect to host: Connection timed out\n")
         return 255
@@ -137,7 +156,7 @@ def main():
         return reached
     shells = []
     for node, worker, count in reached:
-        home = folder / "hosts" / f"{node}-{worker}"
+        home = folder / "hosts" / name_in(flags) / f"{node}-{worker}"
         home.mkdir(parents=True, exist_ok=True)
         if flags.verb == "scp":
             for file in flags.files[:-1]:
@@ -146,10 +165,11 @@ def main():
         # What a TPU host tells JAX about its pod. Nothing of the caller's environment gets here.
         pod = {
             "HOME": str(home),
+            "TPU_NAME": flags.name,
             "TPU_WORKER_ID": str(worker),
             "TPU_WORKER_HOSTNAMES": ",".join(["127.0.0.1"] * count),
             "MEGASCALE_COORDINATOR_ADDRESS": "127.0.0.1",
-            "MEGASCALE_NUM_SLICES": str(len(cloud["request"]["nodes"])),
+            "MEGASCALE_NUM_SLICES": str(len(cloud["requests"][flags.name]["nodes"])),
             "MEGASCALE_SLICE_ID": str(node),
         }
         shells.append(subprocess.Popen(["bash", "-c", flags.command], cwd=home, env=cloud["environment"] | pod))

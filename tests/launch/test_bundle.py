@@ -1,4 +1,4 @@
-from jaxrl.config import Config, EvalConfig
+from jaxrl.config import Config, DataConfig, EvalConfig, KLConfig
 from tpu.bundle import named_files
 
 
@@ -12,3 +12,13 @@ def test_the_files_of_tasks_tools_and_nested_rewards_are_shipped(tmp_path, monke
     task["reward_args"] = {"parts": {"style": {"name": "b/part.py:reward"}}, "rubric": "Mentions main.py: twice"}
     sets = {"hard": {"source": "set.csv", "reward": "d/grader.py:reward"}}
     assert named_files("dapo", Config(tasks={"agent": task}, eval=EvalConfig(sets=sets)), []) == files
+
+
+def test_a_reference_is_shipped_whole_and_a_run_that_is_fine_tuned_on_without_its_checkpoints(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("trajectories", "checkpoints"):
+        (tmp_path / "earlier" / folder).mkdir(parents=True)
+    (tmp_path / "earlier/config.json").touch()
+    assert named_files("dapo", Config(kl=KLConfig(reference="earlier")), []) == ["earlier"]
+    as_data = named_files("sft", Config(data=DataConfig(train="earlier")), [])
+    assert as_data == ["earlier/config.json", "earlier/trajectories"]

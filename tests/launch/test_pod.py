@@ -64,7 +64,7 @@ def test_a_spot_pod_queues_is_preempted_and_resumes_with_no_local_state(cloud, b
     inherited = ("XLA_FLAGS", "JAX_COMPILATION_CACHE_DIR", "TPU_SKIP_MDS_QUERY", "WANDB_MODE")
     with cloud.scene() as scene:
         queue = ["CREATING", "WAITING_FOR_RESOURCES", "PROVISIONING", "ACTIVE"]
-        scene["fates"] = [queue, queue]
+        scene["fates"]["pod"] = [queue, queue]
         scene["environment"] |= bucket.environment(tmp_path / "none") | {k: os.environ.get(k, "") for k in inherited}
         del scene["environment"]["JAX_COMPILATION_CACHE_DIR"]  # so that it is kept in the bucket too
         scene["environment"] |= {
@@ -101,8 +101,8 @@ def test_a_spot_pod_queues_is_preempted_and_resumes_with_no_local_state(cloud, b
     assert len(gcloud.trainers(tmp_path)) == 2 and ".lock" in before
     (cloud.project / "reward.py").write_text("an edit that the next pod must not get")
     with cloud.scene() as scene:  # with no notice
-        scene["request"]["states"] = ["SUSPENDING", "SUSPENDING", "SUSPENDING", "SUSPENDED"]
-        gcloud.destroy_hosts(tmp_path)
+        scene["requests"]["pod"]["states"] = ["SUSPENDING", "SUSPENDING", "SUSPENDING", "SUSPENDED"]
+        gcloud.destroy_hosts(tmp_path, "pod")
         make_python(tmp_path / "python")
         gate.unlink()
         # What a kill in the middle of a later step would have left, some minutes ago.

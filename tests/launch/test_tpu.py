@@ -91,7 +91,7 @@ def test_a_run_outlives_its_launcher_and_can_be_followed_stopped_and_resumed(clo
     arguments = run("wait", 0)
     first = cloud.start(*arguments, HF_TOKEN="private")
     cloud.wait_until(lambda: "hello" in first.log.read_text(), first)
-    assert (cloud.folder / "hosts/0-0/jaxrl-pod/environment").stat().st_mode & 0o077 == 0
+    assert (cloud.folder / "hosts/pod/0-0/jaxrl-pod/environment").stat().st_mode & 0o077 == 0
     assert "Another `tpu/launch run`" in cloud.run(*arguments, code=1)
     first.send_signal(signal.SIGTERM)
     cloud.finish(first, 130)
@@ -112,19 +112,19 @@ def test_a_run_outlives_its_launcher_and_can_be_followed_stopped_and_resumed(clo
     assert "billed until" in cloud.run(*arguments, "--keep")
     assert starts(cloud) == 2 and not cloud.calls("delete")
     cloud.run("delete", *POD)
-    assert not (cloud.folder / "hosts").exists()
+    assert not (cloud.folder / "hosts/pod").exists()
 
 
 def test_a_reboot_restarts_a_preempted_slice_is_replaced_and_a_deleted_pod_is_not(cloud, run):
     with cloud.scene() as scene:
-        scene["fates"] = [["ACTIVE"], ["CREATING", "FAILED"], ["ACTIVE"]]
+        scene["fates"]["pod"] = [["ACTIVE"], ["CREATING", "FAILED"], ["ACTIVE"]]
     launch = cloud.start(*run("wait", "wait", "wait"), "--restarts=1")
     cloud.wait_until(lambda: starts(cloud) == 1, launch)
     gcloud.kill_trainers(cloud.folder)
     cloud.wait_until(lambda: starts(cloud) == 2, launch)
     assert len(cloud.calls("create")) == 1
     with cloud.scene() as scene:
-        scene["request"]["slice_state"] = "PREEMPTED"
+        scene["requests"]["pod"]["slice_state"] = "PREEMPTED"
     cloud.wait_until(lambda: starts(cloud) == 3, launch)
     cloud.run("delete", *POD)
     assert "was deleted" in cloud.finish(launch, 1) and len(cloud.calls("create")) == 3
@@ -134,11 +134,11 @@ def test_a_host_that_gave_up_waits_for_a_slice_in_repair_but_counts_if_all_are_u
     launch = cloud.start(*run("wait", 75), "--restarts=0")
     cloud.wait_until(lambda: starts(cloud) == 1, launch)
     with cloud.scene() as scene:
-        scene["request"] |= {"slice_state": "REPAIRING", "first_slice_answers": True}
+        scene["requests"]["pod"] |= {"slice_state": "REPAIRING", "first_slice_answers": True}
         gcloud.kill_trainers(cloud.folder)
     cloud.wait_until(lambda: "is REPAIRING. Waiting" in launch.log.read_text(), launch)
     with cloud.scene() as scene:
-        del scene["request"]["slice_state"]
+        del scene["requests"]["pod"]["slice_state"]
     assert "Error: A host has gone or never joined" in cloud.finish(launch, 1) and starts(cloud) == 2
 
 
@@ -149,11 +149,11 @@ def test_logs_follows_more_hosts_than_one_gcloud_does(cloud, slices, hosts, gclo
 
     names = [f"{node}-{worker}" for node in range(slices) for worker in range(hosts)]
     for name in names:
-        (cloud.folder / "hosts" / name / "jaxrl-pod").mkdir(parents=True)
-        (cloud.folder / "hosts" / name / "jaxrl-pod/log").write_text(f"<{name}>\n")
+        (cloud.folder / "hosts/pod" / name / "jaxrl-pod").mkdir(parents=True)
+        (cloud.folder / "hosts/pod" / name / "jaxrl-pod/log").write_text(f"<{name}>\n")
     with cloud.scene() as scene:
         nodes = [f"pod-{node}" for node in range(slices)]
-        scene["request"] = {"name": "pod", "nodes": nodes, "type": f"v5p-{8 * hosts}", "states": ["ACTIVE"]}
+        scene["requests"]["pod"] = {"nodes": nodes, "type": f"v5p-{8 * hosts}", "states": ["ACTIVE"]}
     launch = cloud.start("logs", *POD, "--slice=all", "--host=all")
     cloud.wait_until(lambda: len(lines()) >= len(names), launch)
     assert sorted(lines()) == sorted(f"<{name}>" for name in names) and len(cloud.calls("ssh")) == gclouds
@@ -162,7 +162,7 @@ def test_logs_follows_more_hosts_than_one_gcloud_does(cloud, slices, hosts, gclo
 def test_failures_end_the_launcher_with_their_cause(cloud, run):
     arguments = (*run(1, 1), "--restarts=1")
     with cloud.scene() as scene:
-        scene["fates"] = [["FAILED"], ["FAILED"], ["ACTIVE"]]
+        scene["fates"]["pod"] = [["FAILED"], ["FAILED"], ["ACTIVE"]]
     assert "Error: The request for pod failed: No capacity in the zone.\n" in cloud.run(*arguments, code=1)
     assert "exited with 1, and no restarts are left" in cloud.run(*arguments, code=1) and starts(cloud) == 2
 
@@ -193,6 +193,13 @@ def test_failures_end_the_launcher_with_their_cause(cloud, run):
         ("--config.wandb.group=hf_private", "holds the value of HF_TOKEN"),
         ("--config.rollout.engine=sglang", "Name a GPU fleet"),
         ("--config.rollout.engine=sglang --config.rollout.urls=http://a:1 --config.weights.store=w", "both reach"),
+        ("--fleet=v6e-8 --config.run_dir=runs/a", "--fleet needs a gs:// run_dir"),
+        ("--fleet=2xv6e-8", "asked for with --fleet-slices"),
+        ("--fleet=v6e-8 --fleet-mesh=context=2", "--fleet-mesh must be like"),
+        ("--fleet=v6e-8 --fleet-mesh=tensor=4,expert=4", "do not divide a slice's 8"),
+        ("--fleet=v6e-8 --config.rollout.urls_file=gs://other/*.txt", "Leave rollout.urls_file out"),
+        ("--fleet=v6e-8 --config.sft.enabled", "--fleet has no use with sft.enabled"),
+        ("--fleet-slices=2", "need --fleet"),
     ],
 )
 def test_mistakes_are_refused_in_one_line_before_any_call(cloud, flags, message):
