@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from jaxrl import api
 from jaxrl.checks import check_config
 from jaxrl.config import Config, RewardConfig
+from jaxrl.config.tpu_fleet import TRAINER_FLAGS
 from jaxrl.errors import Stopped, StoppedWhenFinished, UserError
 from jaxrl.flags import load_config, parse_value
 from jaxrl.telemetry.console import log_to_stderr
@@ -81,6 +82,8 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--hardware", required=True, help="such as v6e-16, v5p-64, h100-8 or cpu")
     sub.add_argument("--json", action="store_true", help="print one JSON object")
     sub.add_argument("--quick", action="store_true", help="only estimate; do not compile")
+    sub.add_argument("--fleet", default="", metavar="HARDWARE", help="TPU slices that sample, such as v6e-8 or 2xv6e-8")
+    sub.add_argument("--fleet-mesh", default="", metavar="tensor=N,expert=N", help="of each slice; default: the best")
 
     sub = command("report", _report, "Write one self-contained page of charts and responses for one run or several.")
     sub.add_argument("run_dirs", nargs="+", metavar="RUN_DIR")
@@ -191,11 +194,18 @@ def _grade(arguments: argparse.Namespace, _: list[str]) -> int:
 
 
 def _plan(arguments: argparse.Namespace, overrides: list[str]) -> int:
-    config = _language_config(arguments, overrides)
+    config = _language_config(arguments, [*overrides, *TRAINER_FLAGS] if arguments.fleet else overrides)
     os.environ["JAX_PLATFORMS"] = "cpu"
     from jaxrl.planning.command import plan
 
-    return plan(config, arguments.hardware, as_json=arguments.json, quick=arguments.quick)
+    return plan(
+        config,
+        arguments.hardware,
+        as_json=arguments.json,
+        quick=arguments.quick,
+        fleet=arguments.fleet,
+        fleet_mesh=arguments.fleet_mesh,
+    )
 
 
 def _audit_memory(arguments: argparse.Namespace, _: list[str]) -> None:

@@ -16,6 +16,8 @@ from jaxrl.errors import UserError
 from jaxrl.models.checkpoints.files import small_files
 from jaxrl.models.checkpoints.reader import architecture_of
 from jaxrl.planning import compiler, shapes
+from jaxrl.planning.fleet import Servers
+from jaxrl.planning.fleet_report import describe_fleet
 from jaxrl.planning.hardware import Hardware
 from jaxrl.planning.report import AsGiven, Suggestion, as_text, describe_plan, summarise
 from jaxrl.planning.search import Candidate, Search, changed
@@ -29,12 +31,18 @@ _MOST_ALTERNATIVES = 3
 _SUGGESTED_LORA_RANK = 32
 
 
-def plan(config: Config, hardware: str, *, as_json: bool, quick: bool) -> int:
-    """Prints a plan for the named hardware. Returns the exit code, which is 0 whether or not the run fits."""
+def plan(config: Config, hardware: str, *, as_json: bool, quick: bool, fleet: str = "", fleet_mesh: str = "") -> int:
+    """Prints a plan for the named hardware. Returns the exit code, which is 0 whether or not the run fits.
+
+    With a `fleet`, the config must be one that samples on servers.
+    """
     target = Hardware.named(hardware)
+    if fleet_mesh and not fleet:
+        raise UserError("--fleet-mesh needs --fleet, which names the hardware.")
     arch = architecture_of(config.model.path)
     search = Search(config, arch, target, _longest_prompt(config, target))
     shapes.sampling_limits(config, arch, search.longest_prompt)
+    servers = Servers(config, arch, fleet, fleet_mesh, search.longest_prompt) if fleet else None
     why_estimate = "--quick compiles nothing" if quick else compiler.why_not_compiled(target)
     ranked = search.ranked(target.limit / (_ESTIMATE_MARGIN if why_estimate else 1))
     if not ranked:
@@ -56,6 +64,7 @@ def plan(config: Config, hardware: str, *, as_json: bool, quick: bool) -> int:
         as_given=_as_given(search, best),
         alternatives=[summarise(search, other) for other in runners_up],
         would_fit=list(_what_would_fit(search)) if best.estimate.peak > target.limit else [],
+        fleet=describe_fleet(servers, best) if servers else None,
     )
     print(json.dumps(answer) if as_json else as_text(answer))
     return 0
@@ -75,7 +84,7 @@ def _longest_prompt(config: Config, hardware: Hardware) -> int:
     if (
         hardware.platform == "cpu"
         and not is_remote
-        and not (config.eval.sets or config.tasks or any(map(is_generator, sources.values())))
+        and not (config.sft.enabled or config.eval.sets or config.tasks or any(map(is_generator, sources.values())))
     ):
         from transformers import AutoTokenizer
 
@@ -140,18 +149,13 @@ def _what_would_fit(search: Search) -> Iterator[Suggestion]:
     """Yields the least change of each kind that makes the run fit, by the estimate."""
     config = search.config
     hardware = search.hardware
-    new_tokens = config.rollout.max_new_tokens
-    shorter = [
-        changed(changed(config, "rollout", max_new_tokens=length), "eval", max_new_tokens=None)
-        for length in (new_tokens // 2, new_tokens // 4, new_tokens // 8)
-        if length > config.algorithm.overlong_buffer and not config.tasks and episode_kind(config).can_be_shortened
-    ]
+    can_use_servers = hardware.platform != "cpu" and not config.sft.enabled
     kinds = [
         [(config, larger) for larger in hardware.larger()],
         [(changed(config, "model", dtype="bfloat16"), hardware)],
         [(changed(config, "model", lora_rank=config.model.lora_rank or _SUGGESTED_LORA_RANK), hardware)],
-        [(changed(config, "rollout", engine="sglang"), hardware)] if hardware.platform != "cpu" else [],
-        [(other, hardware) for other in shorter],
+        [(changed(config, "rollout", engine="sglang"), hardware)] if can_use_servers else [],
+        [(other, hardware) for other in _shorter(config)],
     ]
     for options in kinds:
         for other, target in options:
@@ -161,3 +165,15 @@ def _what_would_fit(search: Search) -> Iterator[Suggestion]:
             if found := trial.first_fit(target.limit / _ESTIMATE_MARGIN):
                 yield {**summarise(trial, found), "hardware": target.name, "flags": search.flags(found)}
                 break
+
+
+def _shorter(config: Config) -> list[Config]:
+    """The run with a half, a quarter and an eighth of its longest response or conversation."""
+    if config.sft.enabled:
+        return [changed(config, "sft", max_tokens=max(2, config.sft.max_tokens // share)) for share in (2, 4, 8)]
+    new_tokens = config.rollout.max_new_tokens
+    return [
+        changed(changed(config, "rollout", max_new_tokens=length), "eval", max_new_tokens=None)
+        for length in (new_tokens // 2, new_tokens // 4, new_tokens // 8)
+        if length > config.algorithm.overlong_buffer and not config.tasks and episode_kind(config).can_be_shortened
+    ]

@@ -16,7 +16,7 @@ from jaxrl.learner.packing import PackingSpec
 from jaxrl.learner.reference import reference_kind
 from jaxrl.models.parts.moe import route_type
 from jaxrl.models.transformer import Transformer
-from jaxrl.planning.footprint import Footprint, Parts
+from jaxrl.planning.footprint import Footprint, Parts, footprint_of
 from jaxrl.planning.sampler_size import least_cache_bytes, sampler_memory
 from jaxrl.samplers.embedded.spec import SamplerSpec
 from jaxrl.telemetry.chips import GIB, MARGIN_MIB, MIB
@@ -179,7 +179,7 @@ def _route_bytes_per_token(packing: PackingSpec) -> int:
 
 def _learners(model: Transformer, auxiliary: AuxiliaryModels) -> list[Footprint]:
     """The policy, and then the critic if there is one."""
-    return [Footprint(learner, model.layout) for learner in (model, auxiliary.critic) if learner]
+    return [footprint_of(learner, model.layout) for learner in (model, auxiliary.critic) if learner]
 
 
 def _kl_targets(config: Config, model: Transformer, auxiliary: AuxiliaryModels) -> list[tuple[Footprint, str]]:
@@ -187,7 +187,7 @@ def _kl_targets(config: Config, model: Transformer, auxiliary: AuxiliaryModels) 
     compared: list[tuple[Transformer | None, str]] = [(auxiliary.teacher, config.distill.estimator)]
     if auxiliary.reference and (not config.model.lora_rank or reference_kind(config) == "model"):
         compared.append((auxiliary.reference, config.kl.estimator))
-    return [(Footprint(other, model.layout), estimator) for other, estimator in compared if other]
+    return [(footprint_of(other, model.layout), estimator) for other, estimator in compared if other]
 
 
 def _resident(config: Config, model: Transformer, auxiliary: AuxiliaryModels) -> tuple[Parts, float]:

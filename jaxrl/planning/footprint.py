@@ -1,21 +1,40 @@
 """Counts the memory that one model's weights and passes take on one device, by arithmetic on their shapes."""
 
+import functools
+import itertools
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxrl.config import Config
 from jaxrl.kernels.exchange import HEADROOM
+from jaxrl.models.architecture import LayerSpec, MixerSpec
 from jaxrl.models.parts.weight import Weight
+from jaxrl.models.stacks import Stack
 from jaxrl.models.transformer import Transformer
-from jaxrl.parallel.sharding import Layout, gathered, round_up
+from jaxrl.parallel.sharding import RULES, Layout, gathered, round_up
 
 _TPU_LANES = 128
 _KL_TILE = 512  # tokens
+# Where one turn of a scan runs several layers, the compiler holds this share of the others' arrays beside the largest.
+_OVERLAP = 0.5
+_OVERLAP_ON_CPU = 1.0  # Its scheduler runs side by side all that it can.
 
 # Bytes, by what they hold.
 Parts = dict[str, float]
+
+
+class LayerKind(NamedTuple):
+    """The layers of one stack. Sizes are those of one layer on one device, with its weights gathered for use."""
+
+    spec: LayerSpec
+    layers: int
+    dense: float  # parameters in its matrices, but for the experts'
+    experts: float
+    projected: float  # values that its matrices make of each token, but for the experts'
+    extra_norms: int  # as wide as the residual, beyond the usual two
 
 
 class Footprint:
@@ -23,23 +42,29 @@ class Footprint:
 
     def __init__(self, model: Transformer, layout: Layout) -> None:
         self.arch = model.arch
+        self._stacks = model.stacks
         self.layout = layout
         self.itemsize = np.dtype(layout.dtype).itemsize  # of the compute type
         self.tensor_shards = layout.shards("heads")
         self._stack_itemsize = np.dtype(layout.stack_dtype).itemsize
         weights = model.weights.values()
-        self._shards = {axis: layout.shards(axis) for weight in weights for axis in weight.axes if axis}
+        self._shards = {axis: layout.shards(axis) for axis in RULES}
 
         self._trained_weights = [weight for name, weight in model.weights.items() if model.is_trained(name)]
         self.stored = self.count(weights)
         self.trained = self.count(self._trained_weights)
         self.frozen = self.stored - self.trained
 
-        matrices = [weight for weight in weights if "layers" in weight.axes and len(weight.shape) > 2]
-        self._projections = [weight for weight in matrices if "experts" not in weight.axes]
-        # Of one layer, gathered for use.
-        self.dense_per_layer = self.count(self._projections, whole=True) / self.arch.layers
-        self.experts_per_layer = self.count(matrices, whole=True) / self.arch.layers - self.dense_per_layer
+    @functools.cached_property
+    def kinds(self) -> list[LayerKind]:
+        return [self._kind(stack) for stack in self._stacks]
+
+    @functools.cached_property
+    def _gradients(self) -> tuple[float, list[float]]:
+        """The size of the layers' gradients in all, and of each of the others."""
+        trained = self._trained_weights
+        in_layers = sum(self._padded_count(weight) for weight in trained if "layers" in weight.axes)
+        return in_layers, [self._padded_count(weight) for weight in trained if "layers" not in weight.axes]
 
     def count(self, weights: Iterable[Weight], *, whole: bool = False) -> int:
         """A device's parameters of these weights: as they are stored or, with `whole`, gathered for use."""
@@ -52,8 +77,7 @@ class Footprint:
     def update_scratch(self, config: Config, tokens: int, accumulates: bool, exact_kls: int) -> Parts:
         """The train step's scratch at its peak: in the head, at the end of a backward pass, or in the optimiser."""
         trained = self._trained_weights
-        in_layers = sum(self._padded_count(weight) for weight in trained if "layers" in weight.axes)
-        outside_layers = [self._padded_count(weight) for weight in trained if "layers" not in weight.axes]
+        in_layers, outside_layers = self._gradients
         gradient_sum = 4 * (in_layers + sum(outside_layers))
         kept = self._kept_for_backward(config.memory.remat, tokens)
         vocab = self.arch.vocab / self.tensor_shards
@@ -86,21 +110,43 @@ class Footprint:
         return self._layer_backward(tokens) / 2
 
     def activations(self, tokens: int) -> float:
-        """The working arrays of one layer's backward pass. Norms and rotations work in float32."""
-        arch = self.arch
+        """The working arrays of the backward pass of the layer that needs the most."""
+        return max(self._working_arrays(kind, tokens) for kind in self.kinds)
+
+    def _kind(self, stack: Stack) -> LayerKind:
+        matrices = [weight for weight in stack.weights.values() if len(weight.shape) > 2]
+        projections = [weight for weight in matrices if "experts" not in weight.axes]
+        dense = self.count(projections, whole=True)
+        experts = self.count(matrices, whole=True) - dense
+        shapes = [self._shard_shape(weight, whole=True) for weight in projections if not weight.adapter]
+        projected = sum(math.prod(shape[:-1]) for shape in shapes if shape[-2] > 1)  # A convolution has one row.
+        norms = sum("norm" in name and weight.shape[1:] == (self.arch.width,) for name, weight in stack.weights.items())
+        layers = len(stack.layers)
+        return LayerKind(stack.spec, layers, dense / layers, experts / layers, projected / layers, max(0, norms - 2))
+
+    def _working_arrays(self, kind: LayerKind, tokens: int) -> float:
+        """Those of one layer's backward pass. Norms and rotations work in float32."""
         itemsize = self.itemsize
-        layer = arch.layer_specs[-1]
-        query_width = layer.mixer.query_width / self.tensor_shards
-        key_width = layer.mixer.key_value_width / 2 / self.tensor_shards
-        mlp_width = layer.feed_forward.width / self.tensor_shards
-        total = tokens * (arch.residual_width * (itemsize + 4) + query_width * (4 * itemsize + 8))
-        total += 4 * itemsize * key_width * tokens * (self.layout.context - 1)
-        if not arch.experts:
-            return total + 5 * itemsize * tokens * mlp_width
+        feed_forward = kind.spec.feed_forward
+        total: float = tokens * (self.arch.residual_width + 2 * kind.extra_norms * self.arch.width) * (itemsize + 4)
+        total += self._mixer_arrays(kind.spec.mixer, tokens)
+        dense_width = feed_forward.shared_width if feed_forward.experts else feed_forward.width
+        total += 5 * itemsize * tokens * dense_width / self.tensor_shards
+        if not feed_forward.experts:
+            return total
         exchanges = self.layout.shards("experts") > 1
-        routed_rows = tokens * arch.top_k * (HEADROOM if exchanges else 1)
+        routed_rows = tokens * feed_forward.top_k * (HEADROOM if exchanges else 1)
         buffers = 10 if exchanges else 3
-        return total + itemsize * buffers * routed_rows * (arch.width + mlp_width)
+        return total + itemsize * buffers * routed_rows * (self.arch.width + feed_forward.width / self.tensor_shards)
+
+    def _mixer_arrays(self, mixer: MixerSpec, tokens: int) -> float:
+        itemsize = self.itemsize
+        total = tokens * (mixer.query_width + mixer.output_width) * (2 * itemsize + 4)
+        total += 2 * itemsize * mixer.key_value_width * tokens * (self.layout.context - 1)
+        if mixer.state_width:
+            # The convolutions work in float32. Context shards carry a second set of values through the recurrence.
+            total += 4 * 4 * tokens * (mixer.query_width + mixer.output_width * (self.layout.context > 1))
+        return total / self.tensor_shards
 
     def _shard_shape(self, weight: Weight, *, whole: bool = False) -> list[int]:
         axes = gathered(weight.axes) if whole else weight.axes
@@ -122,22 +168,37 @@ class Footprint:
     def _kept_for_backward(self, remat: str, tokens: int) -> float:
         """What the forward pass of all layers keeps for the backward pass."""
         arch = self.arch
+        kept = 2.0 * tokens * arch.side_width * self._stack_itemsize  # with its gradient
         if remat == "offload" and self.layout.platform != "cpu":
-            return 3 * self.layer_inputs(tokens) / arch.layers  # on their way to or from the host
-        kept = self.layer_inputs(tokens)
-        if remat in ("attention", "none"):
-            mixers = [layer.mixer for layer in arch.layer_specs]
-            per_token = sum(mixer.output_width * self._stack_itemsize + 4 * mixer.heads for mixer in mixers)
-            kept += tokens * per_token // self.tensor_shards
-        if remat == "none":
-            shapes = [self._shard_shape(weight, whole=True) for weight in self._projections if not weight.adapter]
-            # The output of a dense MLP goes only into the next layer's input.
-            outputs = sum(math.prod(shape[:-1]) for shape in shapes) - (0 if arch.experts else arch.layers * arch.width)
-            kept += tokens * outputs * self._stack_itemsize
+            return kept + 3 * self.layer_inputs(tokens) / arch.layers  # on their way to or from the host
+        kept += self.layer_inputs(tokens)
+        for kind in self.kinds if remat in ("attention", "none") else ():
+            mixer = kind.spec.mixer
+            attended = mixer.output_width * self._stack_itemsize + 4 * mixer.heads
+            per_token = 0 if mixer.state_width else attended / self.tensor_shards  # A recurrence always runs again.
+            if remat == "none":
+                # The output of a dense MLP goes only into the next layer's input, unless it has a norm of its own.
+                unused = 0 if kind.spec.feed_forward.experts or kind.extra_norms else arch.width
+                per_token += (kind.projected - unused) * self._stack_itemsize
+            kept += kind.layers * tokens * per_token
         return kept
 
     def _layer_backward(self, tokens: int) -> float:
-        """One layer's backward pass: its working arrays, and its weights, gathered for use."""
+        """The layers' backward pass at its peak: working arrays, and weights that are gathered for use."""
         # The exchange is rematerialised inside the layer, and sums its rounds' gradients.
         copies = 4 if self.layout.shards("experts") > 1 else 2
-        return self.itemsize * (self.dense_per_layer + copies * self.experts_per_layer) + self.activations(tokens)
+        overlap = _OVERLAP_ON_CPU if self.layout.platform == "cpu" else _OVERLAP
+        peaks = []
+        for _, period in itertools.groupby(self.kinds, key=lambda kind: kind.layers):
+            each = [
+                self.itemsize * (kind.dense + copies * kind.experts) + self._working_arrays(kind, tokens)
+                for kind in period
+            ]
+            peaks.append(max(each) + overlap * (sum(each) - max(each)))
+        return max(peaks)
+
+
+@functools.lru_cache(maxsize=16)
+def footprint_of(model: Transformer, layout: Layout) -> Footprint:
+    """A search asks for the same few, thousands of times."""
+    return Footprint(model, layout)

@@ -5,9 +5,11 @@ from typing import NotRequired, TypedDict
 
 import jax
 
+from jaxrl.planning.fleet_report import FleetPlan, fleet_lines
 from jaxrl.planning.hardware import GPU_SHARE, USUAL_GPU_SHARE
 from jaxrl.planning.search import Candidate, Search
-from jaxrl.telemetry.chips import GIB, MARGIN_MIB, MIB
+from jaxrl.planning.tables import gib, in_gib, mesh_text, table_lines
+from jaxrl.telemetry.chips import MARGIN_MIB, MIB
 
 _VERDICTS = {
     "within_margin": "Fits",
@@ -57,6 +59,7 @@ class Plan(Suggestion):
     phases: dict[str, dict[str, float]]
     offloaded_gib: float
     longest_prompt: int
+    supervised: bool
     slots: int
     cache_tokens: int
     environment: dict[str, str]
@@ -65,12 +68,13 @@ class Plan(Suggestion):
     as_given: AsGiven
     alternatives: list[Summary]
     would_fit: list[Suggestion]
+    fleet: FleetPlan | None
 
 
 def summarise(search: Search, candidate: Candidate) -> Summary:
     return {
         "fits": candidate.estimate.peak <= search.hardware.capacity,
-        "peak_gib": _gib(candidate.estimate.peak),
+        "peak_gib": gib(candidate.estimate.peak),
         "mesh": candidate.mesh,
         "tokens_per_device": candidate.tokens_per_device,
         "remat": candidate.config.memory.remat,
@@ -85,6 +89,7 @@ def describe_plan(
     as_given: AsGiven,
     alternatives: list[Summary],
     would_fit: list[Suggestion],
+    fleet: FleetPlan | None,
 ) -> Plan:
     """Puts the answer together. `why_estimate` is None if the compiler has checked `best`."""
     hardware = search.hardware
@@ -107,18 +112,16 @@ def describe_plan(
         "devices": hardware.devices,
         "topology": hardware.sides,
         "wraparound": hardware.wraparound,
-        "capacity_gib": _gib(hardware.capacity),
-        "margin_gib": _gib(hardware.capacity - estimate.peak),
+        "capacity_gib": gib(hardware.capacity),
+        "margin_gib": gib(hardware.capacity - estimate.peak),
         "label": label,
         "source": "estimate" if why_estimate else "compiler",
         "why_estimate": why_estimate,
         "phase": estimate.phase,
-        "phases": {
-            phase: {name: _gib(size) for name, size in parts.items() if size} | {"total": _gib(estimate.total(phase))}
-            for phase, parts in estimate.phases.items()
-        },
-        "offloaded_gib": _gib(estimate.offloaded),
+        "phases": in_gib(estimate.phases),
+        "offloaded_gib": gib(estimate.offloaded),
         "longest_prompt": search.longest_prompt,
+        "supervised": best.config.sft.enabled,
         "slots": best.sampler_shards * best.sampler.slots if best.sampler else 0,
         "cache_tokens": best.sampler_shards * best.sampler.pages * best.sampler.page_size if best.sampler else 0,
         "environment": environment,
@@ -127,21 +130,23 @@ def describe_plan(
         "as_given": as_given,
         "alternatives": alternatives,
         "would_fit": would_fit,
+        "fleet": fleet,
     }
 
 
 def as_text(plan: Plan) -> str:
     """The plan as `jaxrl plan` prints it."""
     where = "in all" if plan["platform"] == "cpu" else "on each chip"
+    rows = "conversations" if plan["supervised"] else "prompts"
     lines = [
         f"{_VERDICTS[plan['label']]} on {plan['hardware']}: {plan['peak_gib']:.2f} of "
         f"{plan['capacity_gib']:.2f} GiB {where}, in {plan['phase']}. Margin: {plan['margin_gib']:.2f} GiB.",
         f"This is only an estimate: {plan['why_estimate']}."
         if plan["why_estimate"]
         else f"Checked with the {plan['platform'].upper()} compiler of JAX {plan['jax']}.",
-        f"Settings: {_settings(plan)}; prompts of up to {plan['longest_prompt']:,} tokens.",
+        f"Settings: {_settings(plan)}; {rows} of up to {plan['longest_prompt']:,} tokens.",
         "",
-        *_table(plan["phases"]),
+        *table_lines(plan["phases"]),
         "",
     ]
     if math.prod(plan["topology"]) > 1 and not all(plan["wraparound"]):
@@ -173,28 +178,15 @@ def as_text(plan: Plan) -> str:
             lines += [f"  {other['peak_gib']:.2f} GiB on {other['hardware']}", "  " + _flags(other)]
     elif not plan["fits"]:
         lines.append("No single change makes it fit. Take a smaller model, or chips with more memory.")
+    if plan["fleet"]:
+        lines += ["", *fleet_lines(plan["fleet"])]
     return "\n".join(line.rstrip() for line in lines)
 
 
-def _table(phases: dict[str, dict[str, float]]) -> list[str]:
-    """The lines of a table with a column for each phase, a row for each part, and the total last."""
-    names = sorted(dict.fromkeys(name for parts in phases.values() for name in parts), key=lambda name: name == "total")
-    rows = [["GiB", *phases]]
-    rows += [[name, *(f"{parts[name]:.2f}" if name in parts else "" for parts in phases.values())] for name in names]
-    return [
-        f"  {row[0]:16}" + "".join(cell.rjust(len(top) + 3) for cell, top in zip(row[1:], phases, strict=True))
-        for row in rows
-    ]
-
-
 def _settings(summary: Summary) -> str:
-    mesh = ", ".join(f"{axis} {size}" for axis, size in summary["mesh"].items() if size > 1 or axis == "data")
+    mesh = mesh_text(summary["mesh"])
     return f"{mesh}; {summary['tokens_per_device']:,} tokens a device; remat {summary['remat']}"
 
 
 def _flags(summary: Summary) -> str:
     return "  " + " ".join(summary["flags"])
-
-
-def _gib(size: float) -> float:
-    return round(size / GIB, 2)

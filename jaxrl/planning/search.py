@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, cast
@@ -18,7 +18,7 @@ from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.packing import PackingSpec
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.transformer import Transformer
-from jaxrl.parallel.mesh import AXES
+from jaxrl.parallel.mesh import AXES, Dimension
 from jaxrl.parallel.sharding import round_up
 from jaxrl.planning import shapes
 from jaxrl.planning.estimate import Estimate, estimate, room_for_sampler
@@ -28,7 +28,7 @@ from jaxrl.planning.speed import update_seconds
 from jaxrl.samplers.embedded.spec import SamplerSpec
 from jaxrl.samplers.embedded.weights import sampling_layout
 
-_LEAST_SPEEDUP = 1.15  # the ranking is too rough to overrule the user for less
+LEAST_SPEEDUP = 1.15  # the ranking is too rough to overrule the user for less
 _MOST_TOKENS = 16384  # on a device, in a micro-batch
 _MOST_CONTEXT = 64
 
@@ -42,14 +42,9 @@ class Candidate:
     tokens_per_device: int
     sampler: SamplerSpec | None  # the embedded one
     sampler_shards: int
+    has_small_cache: bool  # whether it keeps many slots idle, even though most responses end far before the limit
     estimate: Estimate
     seconds: float  # of an update
-
-    @property
-    def has_small_cache(self) -> bool:
-        """Whether the cache will keep many slots idle, even though most responses end far before the limit."""
-        sampler = self.sampler
-        return sampler is not None and cache_is_small(sampler)
 
 
 class _Placement(NamedTuple):
@@ -85,7 +80,7 @@ class Search:
             given = self.as_given()
             candidates.insert(0, given)
         # The model of speed knows nothing of a CPU, so there any settings that fit are kept.
-        head_start = math.inf if self.hardware.platform == "cpu" else _LEAST_SPEEDUP
+        head_start = math.inf if self.hardware.platform == "cpu" else LEAST_SPEEDUP
 
         def rank(candidate: Candidate) -> tuple[float, ...]:
             if candidate.estimate.least_peak > limit:
@@ -162,7 +157,7 @@ class Search:
 
     def _fit_sampler(self, config: Config, placement: _Placement, limit: float) -> Config:
         """Lets a cache that is too large size itself, and shards the sampler's weights if that leaves too little."""
-        if config.rollout.engine != "embedded":
+        if not _samples_here(config):
             return config
         if config.rollout.cache_gib and self._candidate(config, placement).estimate.total("rollout") > limit:
             config = changed(config, "rollout", cache_gib=0.0)
@@ -178,33 +173,47 @@ class Search:
         if budget := config.memory.tokens_per_device:
             packing = dataclasses.replace(packing, row_length=budget * model.layout.context)
         sampler = None
-        if config.rollout.engine == "embedded":
+        has_small_cache = False
+        if _samples_here(config):
             longest = shapes.sampling_limits(config, self.arch, self.longest_prompt).sequence
             sampler = sampler_spec(config, model, longest, (), room_for_sampler(config, model, self.hardware.capacity))
+            # Slots that were given up, to make room for the others' states, are idle too.
+            slots = sampler_spec(config, model, longest, ()).slots if sampler.snapshots else sampler.slots
+            has_small_cache = cache_is_small(dataclasses.replace(sampler, slots=slots))
         return Candidate(
             config,
             dict(model.layout.mesh.shape),
             packing.row_length // model.layout.context,
             sampler,
             sampling_layout(model.layout, self.arch, config.rollout.shard_weights).shards("tokens"),
+            has_small_cache,
             estimate(config, model, self._auxiliary, packing, sampler),
             update_seconds(config, model, packing, self.hardware),
         )
 
     def _place(self, config: Config) -> _Placement:
-        hardware = self.hardware
-        sizes = dataclasses.asdict(config.mesh) | {"replica": config.mesh.replica or hardware.slices}
-        left = hardware.devices // max(1, abs(math.prod(sizes.values())))
-        shape = tuple(left if sizes[axis] == -1 else sizes[axis] for axis in AXES)
-        if math.prod(shape) != hardware.devices or (shape[0] * shape[1]) % hardware.slices:
-            raise UserError(f"The mesh does not divide the {hardware.devices} device(s) of {hardware.name}.")
-        mesh = cast(Mesh, AbstractMesh(shape, AXES))
-        layout = dataclasses.replace(self._model.layout, mesh=mesh, platform=hardware.platform)
-        for name, (axis, size) in self._dimensions:
-            if size % layout.shards(axis):
-                raise UserError(f"The mesh does not divide the model's {name} ({size}).")
-        model = self._model.on(layout)
+        model = on_abstract_mesh(self._model, config.mesh, self.hardware, self._dimensions)
         return _Placement(model, shapes.packing_spec(config, model, self.longest_prompt))
+
+
+def on_abstract_mesh(
+    model: Transformer, mesh: MeshConfig, hardware: Hardware, dimensions: Iterable[tuple[str, Dimension]]
+) -> Transformer:
+    """The model as it would lie on `hardware`. Raises a `UserError` if the mesh does not suit both."""
+    sizes = dataclasses.asdict(mesh) | {"replica": mesh.replica or hardware.slices}
+    left = hardware.devices // max(1, abs(math.prod(sizes.values())))
+    shape = tuple(left if sizes[axis] == -1 else sizes[axis] for axis in AXES)
+    if math.prod(shape) != hardware.devices or (shape[0] * shape[1]) % hardware.slices:
+        raise UserError(f"The mesh does not divide the {hardware.devices} device(s) of {hardware.name}.")
+    layout = dataclasses.replace(model.layout, mesh=cast(Mesh, AbstractMesh(shape, AXES)), platform=hardware.platform)
+    for name, (axis, size) in dimensions:
+        if size % layout.shards(axis):
+            raise UserError(f"The mesh does not divide the model's {name} ({size}).")
+    return model.on(layout)
+
+
+def _samples_here(config: Config) -> bool:
+    return config.rollout.engine == "embedded" and not config.sft.enabled
 
 
 def changed(config: Config, section: str, **changes: object) -> Config:

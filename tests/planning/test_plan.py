@@ -241,3 +241,19 @@ def test_training_warns_only_when_memory_is_short(tmp_path, monkeypatch):
         estimate.warn_if_too_large(config, model, shapes.packing_spec(config, model, 30), None)
     (warning,) = warnings
     assert "will probably run out of memory in actor_update" in warning and "optimizer 61.0" in warning
+
+
+def test_a_supervised_run_has_no_sampler_and_is_offered_only_flags_that_it_takes(tmp_path, capsys):
+    def ask(hardware, *more, as_json=True):
+        settings = flags("sft.max_tokens=32768 memory.tokens_per_device=0 data.train=chats.jsonl")
+        config = load_config("sft:qwen3-8b", [write_config(tmp_path, **EIGHT_B), *settings, *more])
+        plan(config, hardware, as_json=as_json, quick=True)
+        out = capsys.readouterr().out
+        return json.loads(out) if as_json else out
+
+    answer = ask("v5e-4")
+    assert list(answer["phases"]) == ["actor_update"] and (answer["slots"], answer["longest_prompt"]) == (0, 32768)
+    assert not answer["fits"] and answer["would_fit"]
+    for other in answer["would_fit"]:
+        text = ask(other["hardware"], *other["flags"], as_json=False)
+        assert text.startswith("Fits") and "conversations of up to" in text and "sampler" not in text

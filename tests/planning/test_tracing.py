@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-from importlib.util import find_spec
 
 import jax
 import pytest
@@ -21,6 +20,7 @@ from tests import tiny
 
 SIZES = {"hidden_size": 256, "head_dim": 128, "moe_intermediate_size": 256, "num_hidden_layers": 6, "vocab_size": 8192}
 ARCH = read_architecture(tiny.hf_config("qwen3_moe", **SIZES))
+ONE_LAYER = dataclasses.replace(ARCH, layer_specs=ARCH.layer_specs[:1])
 
 
 def configure(**settings):
@@ -68,7 +68,7 @@ def test_host_memory_lowers_the_peak_on_two_tpu_slices():
 def test_the_sampler_compiles_for_tpu():
     pytest.importorskip("libtpu", reason="needs the tpu extra")
     config = configure(mesh__expert=2, algorithm__routing_replay=True, model__lora_rank=8, memory__offload_frozen=True)
-    model = shapes.build_model(config, dataclasses.replace(ARCH, layers=1), tracing.tpu_devices("v6e:2x2"))
+    model = shapes.build_model(config, ONE_LAYER, tracing.tpu_devices("v6e:2x2"))
     devices = Devices(model, sampler_spec(config, model, 116, (0,)))
     prefill, decode = (traced.lower().compile() for traced in (devices.trace_prefill(), devices.trace_decode(8)))
     assert "ragged_paged_attention" in prefill.as_text() and "gmm" in decode.as_text()
@@ -88,13 +88,9 @@ def h100(monkeypatch):
 @pytest.mark.parametrize(
     ("platform", "target", "call"), [("gpu", "cuda", "triton"), ("tpu", "tpu", "tpu_custom_call")], ids=["gpu", "tpu"]
 )
-def test_the_sampler_lowers_with_the_librarys_paged_attention(h100, monkeypatch, platform, target, call):
-    if platform == "tpu":  # Mosaic asks which chip it is lowering for
-        module = "jax._src.tpu_info" if find_spec("jax._src.tpu_info") else "jax._src.pallas.mosaic.tpu_info"
-        monkeypatch.setattr(f"{module}.get_device_kind", lambda: "TPU v6 lite")
-        monkeypatch.setattr(f"{module}.get_num_device_cores", lambda: 1)
+def test_the_sampler_lowers_with_the_librarys_paged_attention(h100, tpu_v6e, platform, target, call):
     config = configure(mesh__expert=2, mesh__tensor=2, algorithm__routing_replay=True, rollout__top_k=20)
-    model = shapes.build_model(config, dataclasses.replace(ARCH, layers=1))
+    model = shapes.build_model(config, ONE_LAYER)
     model = model.on(dataclasses.replace(model.layout, platform=platform))
     for name, traced in Devices(model, sampler_spec(config, model, 32768, (0,))).trace().items():
         program = traced.lower(lowering_platforms=(target,)).as_text()
