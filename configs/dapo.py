@@ -10,6 +10,12 @@ takes SmolLM2-135M-Instruct from about 15% to over 60% on held-out arithmetic, i
 train on DAPO-Math-17k at 8,192 tokens, and need a run_dir that all hosts share. They have not run on that hardware;
 docs/performance.md has the TPU compiler's figures for them.
 
+    configs/dapo.py:qwen3.5-9b         a TPU v6e-16
+    configs/dapo.py:qwen3.5-35b-a3b    a TPU v5p-64, with routing replay
+    configs/dapo.py:gpt-oss-20b        a TPU v5p-32, with routing replay
+
+are the same recipe on other models. They have not been trained, and fit that hardware by `jaxrl plan`'s estimate.
+
     configs/dapo.py:qwen2.5-32b      the paper's run, at 20,480 tokens, which took 128 GPUs
 
 has not run here either; docs/recipes.md says where it departs.
@@ -44,6 +50,9 @@ def get_config(preset: str = "") -> Config:
         "": laptop,
         "qwen3-8b": qwen3_8b,
         "qwen3-30b-a3b": qwen3_30b_a3b,
+        "qwen3.5-9b": qwen3_5_9b,
+        "qwen3.5-35b-a3b": qwen3_5_35b_a3b,
+        "gpt-oss-20b": gpt_oss_20b,
         "qwen2.5-32b": qwen2_5_32b,
         "deepseek-v4-flash": deepseek_v4_flash,
     }
@@ -113,6 +122,27 @@ def qwen3_30b_a3b() -> Config:
     config.mesh.expert = 4
     config.algorithm.routing_replay = True
     config.rollout.shard_weights = False
+    return config
+
+
+def qwen3_5_9b() -> Config:
+    config = qwen3_8b()
+    config.model.path = "Qwen/Qwen3.5-9B-Base"
+    return config
+
+
+def qwen3_5_35b_a3b() -> Config:
+    config = qwen3_30b_a3b()
+    config.model.path = "Qwen/Qwen3.5-35B-A3B-Base"
+    return config
+
+
+def gpt_oss_20b() -> Config:
+    """There is no base model. This one reasons before it answers, and at a low effort that fits the length."""
+    config = qwen3_30b_a3b()
+    config.model.path = "openai/gpt-oss-20b"
+    config.data.template_args = {"reasoning_effort": "low"}
+    config.rollout.stop_tokens = ()
     return config
 
 

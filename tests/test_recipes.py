@@ -8,6 +8,7 @@ import jax
 import pytest
 
 from jaxrl.config import RewardConfig
+from jaxrl.config.tasks import most_prompt_tokens
 from jaxrl.data.columns import ANSWER_COLUMNS, find_column, read_label
 from jaxrl.data.sources import read_rows
 from jaxrl.errors import UserError
@@ -21,7 +22,7 @@ from jaxrl.planning.sampler_size import sampler_spec
 from jaxrl.rewards.scoring import Scorer
 from jaxrl.rewards.types import Response
 from jaxrl.rollout.limits import limits
-from tests import tiny
+from tests import published, tiny
 from tests.tiny_runs import ROOT
 
 SHAPES = {
@@ -52,7 +53,7 @@ def presets_of(recipe):
 
 ALL = [name for file in sorted((ROOT / "configs").glob("*.py")) for name in presets_of(file.stem)]
 PRESETS = [name for name in ALL if not name.startswith("appo")]
-presets = pytest.mark.parametrize("name", PRESETS)
+rl_presets = pytest.mark.parametrize("name", [name for name in PRESETS if not name.startswith("sft")])
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +70,7 @@ def test_each_preset_is_documented_and_has_a_folder_of_its_own():
     assert len({load_config(name).run_dir for name in ALL}) == len(ALL)
 
 
-@presets
+@rl_presets
 def test_the_schedule_peaks_early_and_never_reaches_zero(name):
     config = load_config(name)
     trajectories = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
@@ -81,7 +82,7 @@ def test_the_schedule_peaks_early_and_never_reaches_zero(name):
     assert min(batch.critic_rate for batch in batches) > 0
 
 
-@presets
+@rl_presets
 def test_gold_answers_in_the_requested_format_are_all_correct(name, shared_data, scorer):
     config = load_config(name)
     asked = config.data.system_prompt + config.data.prompt_template
@@ -113,9 +114,12 @@ def test_delethink_has_the_published_budgets(preset, prompt, sequence, tokens):
 
 
 @pytest.mark.slow
-@presets
+@pytest.mark.parametrize("name", [name for name in PRESETS if name not in published.PRESETS.values()])
 def test_the_step_traces(name, shared_data, tiny_folder):
-    """A model with no published shapes in the shared folder is played by a tiny one."""
+    """A model with no published shapes in the shared folder is played by a tiny one.
+
+    `planning/test_families.py` lowers the presets that are left out.
+    """
     config = load_config(name)
     config.distill.teacher = config.distill.teacher and str(tiny_folder)
     if config.model.path in SHAPES:
@@ -124,8 +128,10 @@ def test_the_step_traces(name, shared_data, tiny_folder):
         arch = read_architecture(tiny.hf_config("qwen2", max_position_embeddings=32768))
     config.mesh.expert = min(config.mesh.expert, 8 // config.mesh.context)
     model = shapes.build_model(config, arch, jax.devices()[:8])
-    longest = config.data.max_prompt_tokens
-    sampler_spec(config, model, shapes.sampling_limits(config, model.arch, longest).sequence, (0,))
+    longest = most_prompt_tokens(config)
+    sequence = shapes.sampling_limits(config, model.arch, longest).sequence
+    if not config.sft.enabled:
+        sampler_spec(config, model, sequence, (0,))
     state, metrics = tracing.trace_train_step(model, config, shapes.packing_spec(config, model, longest)).out_info
     terms = {"kl": config.kl.coef, "critic/loss": config.critic.enabled, "distill/kl": config.distill.teacher}
     assert {term for term in terms if term in metrics} == {term for term, wanted in terms.items() if wanted}
