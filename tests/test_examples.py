@@ -23,7 +23,12 @@ def run_example(name, flags):
 
 def short_run(model, run_dir):
     """With more than 8 slots, decoding compiles for several widths."""
-    return [f"--config.model.path={model}", f"--config.run_dir={run_dir}", "--config.steps=2", "--config.rollout.slots=8"]
+    return [
+        f"--config.model.path={model}",
+        f"--config.run_dir={run_dir}",
+        "--config.steps=2",
+        "--config.rollout.slots=8",
+    ]
 
 
 def test_a_lambda_rewards_a_list_of_dicts_in_15_lines(tiny_folder, tmp_path, capsys):

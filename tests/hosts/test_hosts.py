@@ -51,7 +51,9 @@ def start_hosts(fork, tiny_moe_folder, task, tmp_path):
         process.kill()
 
 
-def test_two_hosts_train_stall_stop_die_and_resume_to_the_result_of_one(fork, start_hosts, tiny_moe_folder, task, tmp_path):
+def test_two_hosts_train_stall_stop_die_and_resume_to_the_result_of_one(
+    fork, start_hosts, tiny_moe_folder, task, tmp_path
+):
     def reach(step, process):
         tiny_runs.wait_until((two / "trajectories" / f"step_{step:06d}.jsonl").exists, process)
 
