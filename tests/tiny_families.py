@@ -96,6 +96,10 @@ _CHANGES = {
             "moe_intermediate_size": 16,
         },
     ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        _WINDOW | _layers(SLIDING, FULL) | {"global_head_dim": 32, "attention_k_eq_v": True, "attention_bias": True},
+    ),
     "gpt_oss": (
         "gpt_oss",
         {
@@ -165,6 +169,7 @@ _WRAPPERS = {
     "gemma4_text": {
         "vision_config": _GEMMA_TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}
     },
+    "gemma4_unified_text": {"vision_config": {"patch_size": 4, "mm_embed_dim": 16, "output_proj_dims": 16}},
     "qwen3_5_text": {"vision_config": _QWEN_TOWER},
     "qwen3_5_moe_text": {"vision_config": _QWEN_TOWER},
 }
@@ -207,11 +212,11 @@ def write(folder, case, *, multimodal=False):
     return oracle
 
 
-def load(folder):
+def load(folder, **options):
     """transformers' model of a folder, which must have all of its weights and no others."""
     auto_model, config = _classes(folder)
     oracle, report = auto_model.from_pretrained(
-        folder, config=config, attn_implementation="eager", output_loading_info=True
+        folder, config=config, attn_implementation="eager", output_loading_info=True, **options
     )
     assert not any(report.values()), report
     return oracle

@@ -32,8 +32,8 @@ def read_attention(hf: HFConfig, number: int, **changes: Any) -> AttentionSpec:
     head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
     layer_type = hf.layer_types[number] if getattr(hf, "layer_types", None) else FULL
     rope = hf.rope_parameters.get(layer_type, hf.rope_parameters)
-    if rope is None:
-        raise unsupported(f"no rope_parameters for {layer_type}")
+    if not rope or not {"rope_type", "rope_theta"} <= rope.keys():
+        raise unsupported(f"no rope_type or no rope_theta in its rope_parameters for {layer_type}")
     if layer_type == SLIDING and not hf.sliding_window:
         raise unsupported(f"{SLIDING} in layer_types, but no sliding_window")
     # A proportional table spans the whole head, and is 0 for the channels that do not turn.
@@ -45,7 +45,12 @@ def read_attention(hf: HFConfig, number: int, **changes: Any) -> AttentionSpec:
         window=hf.sliding_window if layer_type == SLIDING else None,
         rope=read_rope(rope, int(head_dim * share), hf.max_position_embeddings),
     )
-    return dataclasses.replace(spec, **changes)
+    spec = dataclasses.replace(spec, **changes)
+    if spec.window is not None and spec.window < 1:
+        raise unsupported(f"a sliding_window of {spec.window}")
+    if spec.kv_heads < 1 or spec.heads % spec.kv_heads:
+        raise unsupported("a num_key_value_heads that does not divide its num_attention_heads")
+    return spec
 
 
 def read_activation(hf: HFConfig, field: str = "hidden_act") -> Activation:

@@ -117,7 +117,7 @@ def every_axis(case):
     return {"data": 2, fourth: 2, "context": 2, "tensor": 2}
 
 
-@cases(*(case for case in CASES if case not in ("ministral", "kimi_k2")))
+@cases(*(case for case in CASES if case not in ("ministral", "kimi_k2", "gemma4_unified")))
 def test_logits_and_gradients_on_one_device(case, expected):
     check_packed_logits_and_gradients(case, expected(case))
 
@@ -145,6 +145,17 @@ def test_the_sampler_on_a_mesh_gives_the_trainers_logprobs(case, expected):
     gap = largest_gap(*with_adapters(), sequences, replay)
     print(f"{case}: the sampler's gap on {mesh} is {gap:.1e}")
     assert gap < 1e-3
+
+
+@cases("qwen3_5")
+def test_bfloat16_is_about_as_near_to_float32_as_transformers_own(case, expected):
+    """By the median, since a token whose route flips is far off in either."""
+    tokens, exact = SEQUENCES[1], expected(case).logits[1]
+    oracle = tiny_families.load(expected(case).folder, dtype=torch.bfloat16)
+    theirs = np.median(np.abs(oracle_logits(oracle, tokens).float().detach().numpy() - exact))
+    ours = np.median(np.abs(logits_of(*load(expected(case).folder, dtype="bfloat16"), tokens) - exact))
+    print(f"{case}: the error in bfloat16 is {ours / theirs:.2f} of transformers'")
+    assert 0 < ours < 1.5 * theirs
 
 
 def check_run_and_export(case, task, tmp_path, lora, **settings):

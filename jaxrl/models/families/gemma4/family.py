@@ -26,8 +26,8 @@ class Gemma4(Family):
         tables = [hf.rope_parameters.get(kind) or {} for kind in hf.layer_types]
         partial_kinds = {table.get("rope_type") for table in tables if table.get("partial_rotary_factor", 1) != 1}
         lacks_lender = set(hf.layer_types[: _first_borrower(hf)]) != set(hf.layer_types)
-        lacks_tokens = bool(hf.hidden_size_per_layer_input) and hf.vocab_size_per_layer_input != hf.vocab_size
-        lacks_sizes = hf.enable_moe_block and not (hf.num_experts and hf.top_k_experts and hf.moe_intermediate_size)
+        lacks_tokens = bool(_layer_input_width(hf)) and hf.vocab_size_per_layer_input != hf.vocab_size
+        lacks_sizes = _has_experts(hf) and not (hf.num_experts and hf.top_k_experts and hf.moe_intermediate_size)
         own = {
             "attention in both directions (use_bidirectional_attention)": hf.use_bidirectional_attention == "all",
             "a partial_rotary_factor on a table that is not proportional": not partial_kinds <= {"proportional"},
@@ -63,13 +63,27 @@ class Gemma4(Family):
         scaled = dataclasses.replace(
             super().read_architecture(hf), embedding_scale=hf.hidden_size**0.5, logit_cap=hf.final_logit_softcapping
         )
-        return Gemma4Architecture(**vars(scaled), layer_input_width=hf.hidden_size_per_layer_input or 0)
+        return Gemma4Architecture(**vars(scaled), layer_input_width=_layer_input_width(hf))
 
     def embedding_and_head(self) -> EmbeddingAndHead:
         return PerLayerEmbedding(self.arch) if self.arch.layer_input_width else EmbeddingAndHead(self.arch)
 
     def block(self, layer: LayerSpec) -> Block:
         return Block(self.arch, layer)
+
+
+class Gemma4Unified(Gemma4):
+    """The model with no vision or audio tower. Its text model is a dense Gemma 4 with no per-layer inputs."""
+
+    model_types = ("gemma4_unified", "gemma4_unified_text")
+
+
+def _layer_input_width(hf: HFConfig) -> int:
+    return getattr(hf, "hidden_size_per_layer_input", None) or 0
+
+
+def _has_experts(hf: HFConfig) -> bool:
+    return getattr(hf, "enable_moe_block", False)
 
 
 def _first_borrower(hf: HFConfig) -> int:
@@ -79,7 +93,7 @@ def _first_borrower(hf: HFConfig) -> int:
 def _read_feed_forward(hf: HFConfig, *, is_double: bool) -> FeedForwardSpec:
     activation = read_activation(hf, "hidden_activation")
     mlp = MLPSpec(width=hf.intermediate_size * (2 if is_double else 1), activation=activation)
-    if not hf.enable_moe_block:
+    if not _has_experts(hf):
         return mlp
     return MoESpec(
         width=hf.moe_intermediate_size,
