@@ -226,9 +226,8 @@ def _classes(folder):
     import transformers
 
     config = json.loads((folder / "config.json").read_text())
-    # Kimi K2's own modelling code is DeepSeek-V3's, and transformers has only the latter's name.
-    reader = transformers.DeepseekV3Config if config["model_type"] == "kimi_k2" else transformers.AutoConfig
-    auto_model = (
-        transformers.AutoModelForImageTextToText if "text_config" in config else transformers.AutoModelForCausalLM
-    )
-    return auto_model, reader.from_pretrained(folder)
+    if "text_config" in config:
+        return transformers.AutoModelForImageTextToText, transformers.AutoConfig.from_pretrained(folder)
+    if config["model_type"] == "kimi_k2":  # Its own modelling code is DeepSeek-V3's, the only name transformers knows.
+        return transformers.AutoModelForCausalLM, transformers.DeepseekV3Config(**config | {"model_type": "deepseek_v3"})
+    return transformers.AutoModelForCausalLM, transformers.AutoConfig.from_pretrained(folder)

@@ -45,17 +45,25 @@ class WithProxy(NamedTuple):
     proxy: Array
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _cast_like_proxy(platform: str, value: Array, proxy: Array) -> Array:
+def _cast(platform: str, value: Array, dtype: np.dtype) -> Array:
     """Casts one layer's weight. Given a plain cast, XLA moves it out of the scan and holds a copy of every layer."""
     if platform != "tpu":
-        return lax.optimization_barrier(value).astype(proxy.dtype)
+        return lax.optimization_barrier(value).astype(dtype)
     # The TPU compiler narrows arrays straight through a barrier, but not through this, which rounds as the cast does.
-    narrow = jnp.finfo(proxy.dtype)
-    return lax.reduce_precision(value, narrow.nexp, narrow.nmant).astype(proxy.dtype)
+    narrow = jnp.finfo(dtype)
+    return lax.reduce_precision(value, narrow.nexp, narrow.nmant).astype(dtype)
 
 
-_cast_like_proxy.defjvp(lambda platform, inputs, tangents: (_cast_like_proxy(platform, *inputs), tangents[1]))
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _cast_like_proxy(platform: str, value: Array, proxy: Array) -> Array:
+    return _cast(platform, value, proxy.dtype)
+
+
+@_cast_like_proxy.defjvp
+def _tangent_of_proxy(platform: str, inputs: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Passes the proxy itself to nothing, so that the backward pass does not keep it."""
+    value, proxy = inputs
+    return _cast(platform, value, proxy.dtype), tangents[1]
 
 
 class _Scanned(NamedTuple):

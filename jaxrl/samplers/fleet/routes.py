@@ -7,10 +7,8 @@ from jaxtyping import Integer
 
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.parts.moe import route_type
+from jaxrl.samplers.fleet.runners import RECORDING_RUNNER
 from jaxrl.samplers.fleet.server import Reply, Request, Unsuitable
-
-# What SGLang's default comes to for unquantised experts on every GPU but Blackwell, where it is `flashinfer_trtllm`.
-RECORDING_RUNNER = "triton"
 
 
 @dataclass(frozen=True)
