@@ -229,5 +229,7 @@ def _classes(folder):
     if "text_config" in config:
         return transformers.AutoModelForImageTextToText, transformers.AutoConfig.from_pretrained(folder)
     if config["model_type"] == "kimi_k2":  # Its own modelling code is DeepSeek-V3's, the only name transformers knows.
-        return transformers.AutoModelForCausalLM, transformers.DeepseekV3Config(**config | {"model_type": "deepseek_v3"})
+        return transformers.AutoModelForCausalLM, transformers.DeepseekV3Config(
+            **config | {"model_type": "deepseek_v3"}
+        )
     return transformers.AutoModelForCausalLM, transformers.AutoConfig.from_pretrained(folder)

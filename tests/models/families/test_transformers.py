@@ -117,13 +117,16 @@ def every_axis(case):
     return {"data": 2, fourth: 2, "context": 2, "tensor": 2}
 
 
-@cases(*(case for case in CASES if case not in ("ministral", "kimi_k2", "gemma4_unified")))
+USUALLY_ON_A_MESH = ("gemma4", "gpt_oss", "qwen3_5_moe")
+
+
+@cases(*(case for case in CASES if case not in (*USUALLY_ON_A_MESH, "ministral", "kimi_k2", "gemma4_unified")))
 def test_logits_and_gradients_on_one_device(case, expected):
     check_packed_logits_and_gradients(case, expected(case))
 
 
 @many_devices
-@cases("gemma4", "gpt_oss", "qwen3_5_moe")
+@cases(*USUALLY_ON_A_MESH)
 def test_logits_and_gradients_on_every_mesh_axis(case, expected):
     check_packed_logits_and_gradients(case, expected(case), **every_axis(case))
 
@@ -147,7 +150,7 @@ def test_the_sampler_on_a_mesh_gives_the_trainers_logprobs(case, expected):
     assert gap < 1e-3
 
 
-@cases("qwen3_5")
+@cases("qwen3_5", "gemma4_unified")
 def test_bfloat16_is_about_as_near_to_float32_as_transformers_own(case, expected):
     """By the median, since a token whose route flips is far off in either."""
     tokens, exact = SEQUENCES[1], expected(case).logits[1]
