@@ -39,7 +39,7 @@ def describe_auxiliary(model: Transformer, config: Config) -> dict[str, Params]:
     """The untrained weights of each auxiliary model.
 
     Unless it is another model, the reference shares the policy's frozen weights, and has its own copy only of those
-    that the policy trains. Under LoRA those are a run's adapters, or none: the base model is the policy without any.
+    that the policy trains. Under LoRA those are the adapters of a run or of `model.path`, or else none.
     """
     critic, reference, teacher = AuxiliaryModels.of(model, config)
     offload = config.memory.offload_frozen

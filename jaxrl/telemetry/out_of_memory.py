@@ -47,6 +47,7 @@ def _remedies(phase: str, config: Config) -> list[str]:
         f"set memory.remat to `full` or `offload` (now `{memory.remat}`)": memory.remat in ("none", "attention"),
         "set memory.remat=offload": memory.remat == "full",
         f"lower memory.tokens_per_device (now {memory.tokens_per_device})": memory.tokens_per_device > 0,
+        f"lower sft.max_tokens (now {config.sft.max_tokens})": config.sft.enabled,
         "raise mesh.context, which splits each row": True,
     }
     state = {
@@ -55,11 +56,12 @@ def _remedies(phase: str, config: Config) -> list[str]:
         "set model.dtype=bfloat16": config.model.dtype != "bfloat16",
         "train adapters, with model.lora_rank": not config.model.lora_rank,
     }
+    forward = {change: helps for change, helps in passes.items() if "remat" not in change}
     by_phase = {
         "rollout": sampling,
-        "validation": sampling,
+        "validation": forward if config.sft.enabled else sampling,
         "weight_sync": sampling,
         "actor_update": passes,
-        "reference_logprob": {change: helps for change, helps in passes.items() if "remat" not in change},
+        "reference_logprob": forward,
     }
     return [change for change, helps in (by_phase.get(phase, {}) | state).items() if helps]

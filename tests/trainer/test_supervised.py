@@ -14,6 +14,7 @@ from jaxrl.flags import load_config
 from jaxrl.learner.examples import pack_examples
 from tests import tiny, tiny_runs
 from tests.data.supervised.marking import chat
+from tests.manual import run_snippet
 
 # The tiny tokenizer has a token for each character. The marks are for transformers; jaxrl does not read them.
 TEMPLATE = (
@@ -184,10 +185,12 @@ def test_the_kl_starts_at_0_if_the_reference_is_the_warm_start(run, flags, tiny_
 def test_under_lora_the_reference_may_be_a_run_or_another_model(run, flags, tiny_folder, task, tmp_path, capsys):
     lora = {"model__lora_rank": 2}
     config = load_config("sft", flags(tmp_path / "lora", data__eval="", sft__epochs=1, **lora))
-    with jaxrl.open_run(config) as opened:
-        while opened.step < opened.steps:
-            line = opened.update(opened.collect()[:5])
-    assert line["examples/trained"] == 5
+    rows = [{"messages": messages} for messages in CHATS] + [{"prompt": "?", "completion": "!"}]
+    _, *lines = run_snippet("docs/sft.md#from-python", tmp_path)["fine_tune"](config, rows)
+    saved = [record for line in lines for record in records(tmp_path / "lora", "trajectories", line["step"])]
+    assert {(each["row"], each["status"]) for each in saved if each["status"] != "trained"} == {
+        (22, "dropped_filtered")
+    }
     assert all("lora" in name for name in tiny_runs.arrays(tmp_path / "lora", 4))
     start = {"model__init_from": tmp_path / "lora", "kl__estimator": "exact", **lora}
     checkpoint = tmp_path / "lora/checkpoints/4"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jaxrl.data.cells import as_json, as_plain, as_text
 from jaxrl.data.columns import canonical_name, find_column, lookup, read_cell, require_column
 from jaxrl.data.conversations import read_conversation
+from jaxrl.data.repeats import MAX_EXAMPLES
 from jaxrl.data.row_tools import read_row_tools
 from jaxrl.data.supervised.types import Conversation, Skipped
 from jaxrl.data.types import Message, Row, ToolSchema
@@ -16,6 +17,8 @@ CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 PROMPT_COLUMNS = (*CONVERSATION_COLUMNS, "prompt", "question", "problem", "query", "instruction", "input")
 COMPLETION_COLUMNS = ("completion", "response", "output", "solution", "answer")
 THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")  # of a message
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
 NOTHING_TO_LEARN = Skipped("with nothing to learn, which is no answer of the assistant's to a user")
 
@@ -37,6 +40,7 @@ class RowReader:
         self.prompt_names = (prompt_key,) if prompt_key else PROMPT_COLUMNS
         self.completion_names = (completion_key,) if completion_key else COMPLETION_COLUMNS
         self.columns_read: dict[str, None] = {}  # in order, for the log
+        self.odd_roles: dict[str, str] = {}  # the first few, each with the first place that has it
 
     def read(self, row: Row, place: str) -> Conversation | Skipped:
         usual = _usual_columns(tuple(column for column, cell in row.items() if cell is not None))
@@ -54,6 +58,9 @@ class RowReader:
         if not self._is_whole(messages, prompt, usual.completion):
             first = len(messages)
             messages += self._completion(row, usual.completion, place)
+        for message in messages:
+            if message["role"] not in _ROLES and len(self.odd_roles) < MAX_EXAMPLES:
+                self.odd_roles.setdefault(message["role"], place)
         trained = [position for position in trained_turns(messages, place) if position >= first]
         return Conversation(messages, read_tools(row, place), trained) if trained else NOTHING_TO_LEARN
 

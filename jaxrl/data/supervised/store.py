@@ -102,6 +102,8 @@ def load_demonstrations(
         raise UserError(
             f"Cannot keep the rows of {name} in {tempfile.gettempdir()}: {error}. Set TMPDIR to another folder."
         ) from None
+    for role, place in reader.odd_roles.items():
+        log.warning(f"{place}: the role {role!r:.40} is unknown. Only `assistant` turns after a `user` are learned.")
     if not len(found):
         raise UserError(f"{name}: no row is left after dropping {' and '.join(skipped.lines())}.")
     columns = " and ".join(f"`{column}`" for column in reader.columns_read) or "a run's saved responses"

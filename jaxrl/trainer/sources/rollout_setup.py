@@ -58,8 +58,8 @@ class _Tasks:
         base.check()
         model = base.model
         check_objective(config)
-        check_auxiliary(model, config, base.tokenizer.get_vocab())
         check_reference(config, base)
+        check_auxiliary(model, config, base.tokenizer.get_vocab())
 
         tasks, held_out = load_data(harnesses, eval_harnesses, base, folder)
         longest_prompt = max(each.longest_prompt for each in (*tasks.values(), *held_out.values()))

@@ -71,6 +71,11 @@ def test_rows_that_are_too_long_or_teach_nothing_are_counted_and_never_cut(caplo
         marked([{"messages": chat("Q", "AA")}], max_tokens=22)
 
 
+def test_a_misspelt_role_is_named(caplog):
+    marked([{"messages": chat("Q", {"role": "asistant", "content": "A"}, "R", "B")}])
+    assert "row 0: the role 'asistant' is unknown" in caplog.text
+
+
 def test_a_large_source_is_tokenised_only_in_part_before_training(monkeypatch):
     monkeypatch.setattr(examples, "_SURVEYED_ROWS", 10)
     source, maker = load([{"prompt": "Q", "completion": "A" * (1 + 99 * (i == 5))} for i in range(100)], max_tokens=500)
