@@ -3,9 +3,12 @@
 import json
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from benchmarks.harness import SMOLLM, Bench
+
+if TYPE_CHECKING:  # The harness has to stay small.
+    import numpy as np
 
 
 class Shape(NamedTuple):
@@ -39,12 +42,12 @@ def measure(folder: str = "", shape: list[Any] | None = None) -> dict[str, str]:
     return _write(Path(folder), Shape(*shape))
 
 
-def _write(folder: Path, shape: Shape) -> dict[str, str]:
+def random_llama(
+    width: int, layers: int, vocab: int, rng: "np.random.Generator"
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The tensors and the config of a model whose responses end at token 0."""
     import numpy as np
-    from safetensors.numpy import save_file
-    from tokenizers import Tokenizer, models, pre_tokenizers
 
-    width, vocab, rng = shape.width, shape.vocab, np.random.default_rng(0)
     heads, hidden = width // 64, 8 * width // 3 // 32 * 32
     kv_heads = max(1, heads // 3)
     layer = {
@@ -58,27 +61,19 @@ def _write(folder: Path, shape: Shape) -> dict[str, str]:
         "input_layernorm": (width,),
         "post_attention_layernorm": (width,),
     }
-    sizes = {f"model.layers.{i}.{name}": size for i in range(shape.layers) for name, size in layer.items()}
+    sizes = {f"model.layers.{i}.{name}": size for i in range(layers) for name, size in layer.items()}
     sizes |= {"model.embed_tokens": (vocab, width), "model.norm": (width,), "lm_head": (vocab, width)}
     tensors = {
         f"{name}.weight": 0.02 * rng.standard_normal(size, np.float32) if len(size) > 1 else np.ones(size, np.float32)
         for name, size in sizes.items()
     }
-    # One feature dwarfs the others, so the last norm makes it sqrt(width) at every token: a bias, which Llama lacks.
-    # It lifts the logit of token 0, the end of a response, over the rest, which are all near 0.
-    tensors["model.embed_tokens.weight"][:, 0] = 8 * math.sqrt(width)
-    tensors["lm_head.weight"][:, 0] = 0
-    odds = shape.stop_chance / (1 - shape.stop_chance)
-    tensors["lm_head.weight"][0, 0] = math.log(odds * (vocab - 1)) / math.sqrt(width)
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
         "vocab_size": vocab,
         "hidden_size": width,
         "intermediate_size": hidden,
-        "num_hidden_layers": shape.layers,
+        "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
         "rope_theta": 10000,
@@ -87,6 +82,24 @@ def _write(folder: Path, shape: Shape) -> dict[str, str]:
         "bos_token_id": None,
         "eos_token_id": 0,
     }
+    return tensors, config
+
+
+def _write(folder: Path, shape: Shape) -> dict[str, str]:
+    import numpy as np
+    from safetensors.numpy import save_file
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    width, vocab, rng = shape.width, shape.vocab, np.random.default_rng(0)
+    tensors, config = random_llama(width, shape.layers, vocab, rng)
+    # One feature dwarfs the others, so the last norm makes it sqrt(width) at every token: a bias, which Llama lacks.
+    # It lifts the logit of token 0, the end of a response, over the rest, which are all near 0.
+    tensors["model.embed_tokens.weight"][:, 0] = 8 * math.sqrt(width)
+    tensors["lm_head.weight"][:, 0] = 0
+    odds = shape.stop_chance / (1 - shape.stop_chance)
+    tensors["lm_head.weight"][0, 0] = math.log(odds * (vocab - 1)) / math.sqrt(width)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
     words = ["</s>", "<|endoftext|>", *(f"w{i}" for i in range(2, vocab))]
     tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, unk_token="w2"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
