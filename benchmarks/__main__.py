@@ -12,7 +12,22 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from benchmarks import atari, flat, h100, launch, long, machine, off_device, sampling, tools, tpu, train, trl, tunix
+from benchmarks import (
+    atari,
+    flat,
+    h100,
+    launch,
+    long,
+    machine,
+    off_device,
+    sampling,
+    sft,
+    tools,
+    tpu,
+    train,
+    trl,
+    tunix,
+)
 from benchmarks.environments import ENVIRONMENTS, ROOT, Failed
 from benchmarks.harness import Bench
 from benchmarks.table import Line, markdown
@@ -20,6 +35,7 @@ from benchmarks.table import Line, markdown
 ROWS: dict[str, Callable[[Bench], Iterable[Line]]] = {
     "machine": machine.row,
     "trl": trl.row,
+    "sft": sft.row,
     "tunix": tunix.row,
     "sampling": sampling.row,
     "long": long.row,
@@ -69,7 +85,7 @@ def _parse() -> argparse.Namespace:
     add("--only", choices=["jaxrl"], help="run no peer")
     add("--steps", type=int, metavar="N", help="timed steps, after one that is not; default: 3")
     add("--launches", type=int, default=1, metavar="N", help="repeats of each launch; default: 1")
-    add("--dtype", choices=DTYPES, help="for trl and train; default: both")
+    add("--dtype", choices=DTYPES, help="for trl, sft and train; default: both")
     add("--smoke", action="store_true", help="toy sizes, to try the code: the figures mean nothing")
     add("--json", type=Path, metavar="FILE", help="keep the table and the raw results")
     add("--gsm8k", type=Path, default=gsm8k, metavar="FILE", help="GSM8K's train.jsonl; default: in ../shared/data")
@@ -95,7 +111,8 @@ def _parse() -> argparse.Namespace:
         parser.error(f"there is no row {unknown[0]!r}. The rows are: {' '.join(ROWS)}")
     if min(options.steps, options.launches) < 1:
         parser.error("--steps and --launches must be at least 1")
-    if {"trl", "tunix", "sampling", "train"} & set(options.rows) and not options.smoke and not options.gsm8k.is_file():
+    needs_gsm8k = {"trl", "sft", "tunix", "sampling", "train"} & set(options.rows)
+    if needs_gsm8k and not options.smoke and not options.gsm8k.is_file():
         parser.error(f"there is no file {options.gsm8k}. Give --gsm8k the train.jsonl of openai/grade-school-math")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"--json: there is no folder {options.json.parent}")

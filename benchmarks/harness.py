@@ -59,9 +59,16 @@ class Bench:
         return self.results[name]
 
     def train(
-        self, name: str, settings: Result, steps: int, *, variables: Variables = None, root: Path = ROOT
+        self,
+        name: str,
+        settings: Result,
+        steps: int,
+        *,
+        recipe: str = "dapo",
+        variables: Variables = None,
+        root: Path = ROOT,
     ) -> Result:
-        """Runs jaxrl's default config with `settings`, and ends it after step `steps`, before any last checkpoint.
+        """Runs a recipe with `settings`, and ends it after step `steps`, before any last checkpoint.
 
         `root` is the checkout to run. The result's `steps` are its lines of metrics, with `since_launch` in seconds and
         `resident_mib` added.
@@ -70,7 +77,7 @@ class Bench:
             return self.results[name]
         run_dir, lines = self.folder(), list[Result]()
         flags = [*(f"--config.{key}={value}" for key, value in settings.items()), *self.options.overrides]
-        command = [sys.executable, "-m", "jaxrl.main", "--config=configs/dapo.py", f"--config.run_dir={run_dir}"]
+        command = [sys.executable, "-m", "jaxrl.main", f"--config=configs/{recipe}.py", f"--config.run_dir={run_dir}"]
         metrics, read = run_dir / "metrics.jsonl", 0
 
         def finished(pid: int, seconds: float) -> bool:
