@@ -65,7 +65,7 @@ def running(model, arguments, ready="Serving", folder=None, **variables):
     listed = folder / "servers" / "node.txt"
     process = start([*arguments, f"--list={listed}"], log, **variables)
     try:
-        url = process.stdout.readline().strip()
+        url = next((line.strip() for line in process.stdout if line.startswith("http")), "")  # Gloo prints too
         assert url, log.read_text()
         tiny_runs.wait_until(lambda: ready in log.read_text() and listed.exists(), process)
         assert listed.read_text() == f"{url}\n"
