@@ -15,7 +15,7 @@ from jaxrl.kernels.attention import keys_scored, packed_attention, reference_att
 from jaxrl.kernels.mask import Queries, visible_blocks, window_starts
 from jaxrl.parallel.sharding import row_order
 from tests import tiny
-from tests.kernels.lowering import pretend_to_be_a_tpu
+from tests.kernels.lowering import pretend_to_have_chips
 
 ON_CPU = jax.default_backend() == "cpu"
 PLATFORMS = ["cpu", "gpu", "tpu"] if ON_CPU else [jax.default_backend()]
@@ -249,7 +249,7 @@ def test_a_window_skips_every_block_that_holds_no_visible_pair(window, context):
 @pytest.mark.parametrize(("platform", "target"), [("tpu", "tpu"), ("gpu", "cuda")])
 @pytest.mark.parametrize(("dim", "value_dim", "window"), [(64, 64, 128), (192, 128, None), (512, 512, 1024)])
 def test_each_head_width_lowers_with_its_gradient(monkeypatch, platform, target, dim, value_dim, window):
-    pretend_to_be_a_tpu(monkeypatch)
+    pretend_to_have_chips(monkeypatch)
     layout = dataclasses.replace(tiny.layout(dtype="bfloat16"), platform=platform)
 
     def loss(q, k, v, sinks, until):
@@ -264,7 +264,7 @@ def test_each_head_width_lowers_with_its_gradient(monkeypatch, platform, target,
 @on_cpu
 @pytest.mark.parametrize(("length", "context"), [(131072, 4), (131072 + 128, 1)])
 def test_splash_lowers_for_tpu_with_small_tables_and_no_array_of_queries_by_keys(monkeypatch, length, context):
-    pretend_to_be_a_tpu(monkeypatch)
+    pretend_to_have_chips(monkeypatch)
     layout = dataclasses.replace(tiny.layout(dtype="bfloat16", context=context), platform="tpu")
     q, k = (jax.ShapeDtypeStruct((length, heads, 128), jnp.bfloat16) for heads in (8, 2))
     run = jax.jit(lambda q, k, until: with_gradients(lambda *qkv: packed_attention(*qkv, until, layout), q, k, k, q))

@@ -1,13 +1,14 @@
 """The gated delta rule and its convolution, packed and in the sampler's forms, against a token at a time."""
 
 import dataclasses
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl.kernels.linear import delta_rule
+from jaxrl.kernels.linear import delta_rule, fused
 from jaxrl.kernels.linear.convolution import cached_convolution, describe_convolution, packed_convolution
 from jaxrl.kernels.linear.delta_rule import (
     cached_delta_rule,
@@ -18,7 +19,7 @@ from jaxrl.kernels.linear.delta_rule import (
 from jaxrl.kernels.paged.types import CacheSize, PagedBatch
 from jaxrl.parallel.sharding import row_order
 from tests import tiny
-from tests.kernels.lowering import pretend_to_be_a_tpu
+from tests.kernels.lowering import pretend_to_have_chips
 
 KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, TAPS = 2, 4, 16, 8, 4
 CHANNELS = HEADS * VALUE_DIM
@@ -27,15 +28,15 @@ PLATFORMS = ["cpu", "gpu", "tpu"] if jax.default_backend() == "cpu" else [jax.de
 MESHES = [{}, *[{"context": 2, "tensor": 2}] * (jax.device_count() >= 4)]
 
 
-def inputs(tokens):
+def inputs(tokens, key_dim=KEY_DIM, value_dim=VALUE_DIM):
     """One head forgets at once, and one hardly at all. A stretch of keys repeats, and overwrites in full."""
     rng = np.random.default_rng(0)
-    q, k = rng.normal(size=(2, tokens, KEY_HEADS, KEY_DIM))
+    q, k = rng.normal(size=(2, tokens, KEY_HEADS, key_dim))
     beta = rng.random((tokens, HEADS)) * [0.01, 1, 1, 1]
     k[60:130], beta[60:130, 1:] = k[60], 1
     q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
     log_decay = -rng.random((tokens, HEADS)) * [0.001, 0.01, 0.3, 20]
-    return [x.astype(np.float32) for x in (q, k, rng.normal(size=(tokens, HEADS, VALUE_DIM)), log_decay, beta)]
+    return [x.astype(np.float32) for x in (q, k, rng.normal(size=(tokens, HEADS, value_dim)), log_decay, beta)]
 
 
 def plain_convolution(x, weight, lengths):
@@ -76,6 +77,38 @@ def test_packed_outputs_and_gradients_match_a_token_at_a_time(mesh, dtype, monke
         return jax.jit(run)(inputs(640), WEIGHT)
 
     tiny.assert_close(results(packed), results(plain), 2e-5 if dtype == "float32" else 3e-2)
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs several devices")
+def test_tokamaxs_kernel_matches_a_token_at_a_time_and_lowers_for_tpu(monkeypatch):
+    """On a CPU, tokamax interprets it. The row ends in padding, where each token is a sequence."""
+    pytest.importorskip("tokamax.ops", reason="needs tokamax, which the tpu extra has on Python 3.12")
+    from tokamax import config
+
+    if jax.default_backend() == "cpu":
+        pretend_to_have_chips(monkeypatch)
+    monkeypatch.setattr(delta_rule, "_MOST_CHUNKS_AT_ONCE", 1)
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    assert fused.can_run(128, 128) and not fused.can_run(KEY_DIM, VALUE_DIM)
+    positions = np.concatenate([np.arange(length) for length in [5, 1, 390, 40, *[1] * 76]])
+    layout = tiny.layout(platform="tpu", context=2, tensor=2)
+    order = row_order(512, 2)
+    arrays = inputs(512, 128, 128)
+
+    def packed(arrays):
+        return packed_delta_rule(*(x[order] for x in arrays), positions[order], layout)[np.argsort(order)]
+
+    def results(function, arrays):
+        out, pull = jax.vjp(function, arrays)
+        return out, pull(arrays[2])
+
+    with config.cross_compile(True):
+        full_size = at_full_size(dataclasses.replace(layout, dtype=jnp.bfloat16), 32768)
+        assert "tpu_custom_call" in full_size.lower(lowering_platforms=("tpu",)).as_text()
+        monkeypatch.setenv("PALLAS_INTERPRET", str(int(layout.interpret)))
+        got = jax.jit(partial(results, packed))(arrays)
+    wanted = jax.jit(partial(results, lambda arrays: reference_delta_rule(*arrays, positions)))(arrays)
+    tiny.assert_close(got, wanted, 1e-4)
 
 
 def test_a_layer_that_keeps_its_attention_does_not_run_the_row_again():
@@ -165,7 +198,7 @@ def test_context_shards_exchange_only_a_state_for_each_part_of_a_row():
 @pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
 @pytest.mark.parametrize("target", ["tpu", "cuda"])
 def test_decoding_lowers_to_a_kernel_that_updates_the_states_in_place(target, monkeypatch):
-    pretend_to_be_a_tpu(monkeypatch)
+    pretend_to_have_chips(monkeypatch)
     layout = dataclasses.replace(tiny.layout(dtype="bfloat16"), platform=target.replace("cuda", "gpu"))
     keys, values = (jax.ShapeDtypeStruct((256, heads, 128), layout.dtype) for heads in (16, 32))
     gates = jax.ShapeDtypeStruct((256, 32), jnp.float32)

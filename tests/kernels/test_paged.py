@@ -17,7 +17,7 @@ from jaxrl.kernels.paged.attention import (
 )
 from jaxrl.kernels.paged.types import CacheSize, PagedBatch
 from tests import tiny
-from tests.kernels.lowering import pretend_to_be_a_tpu
+from tests.kernels.lowering import pretend_to_have_chips
 
 PAGE, HEADS = 16, 6
 SINKS = np.float32([-2, 0, 1, 2, 3, 4])
@@ -95,7 +95,9 @@ def test_prefill_and_decoding_through_shared_pages_give_plain_attention(name, pl
         monkeypatch.setattr("jaxrl.kernels.paged.tpu.ragged_paged_attention", the_librarys_reference)
     monkeypatch.setattr(tpu_rows, "_MOST_PAGES_PER_STEP", 2)
     layer, random = LAYERS[name], np.random.default_rng(0)
-    layout = tiny.layout(platform=platform, **({"tensor": 3} if name in ("sinks", "latent") and jax.device_count() > 8 else {}))
+    layout = tiny.layout(
+        platform=platform, **({"tensor": 3} if name in ("sinks", "latent") and jax.device_count() > 8 else {})
+    )
     counts = (HEADS, layer.kv_heads, layer.kv_heads)
     queries, keys, values = (random.normal(size=(13, PAGE, count, layer.dim)).astype("f") for count in counts)
     if layer.latent_value_dim:
@@ -148,7 +150,7 @@ def test_prefill_and_decoding_through_shared_pages_give_plain_attention(name, pl
 )
 @pytest.mark.parametrize(("target", "decoding"), [("tpu", False), ("tpu", True), ("cuda", True)])
 def test_real_layers_lower_to_a_fused_kernel(layer, target, decoding, monkeypatch):
-    pretend_to_be_a_tpu(monkeypatch)
+    pretend_to_have_chips(monkeypatch)
     layout = dataclasses.replace(tiny.layout(dtype="bfloat16"), platform=target.replace("cuda", "gpu"))
     tokens = 256 if decoding else 1024
     page_size = 128 if target == "tpu" else 32

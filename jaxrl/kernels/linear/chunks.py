@@ -93,6 +93,16 @@ def advance(
     return kept + _dot(chunk.keys.mT, jnp.where(last[:, None], written, 0), dtype), out
 
 
+def run_span(
+    state: State, tokens: Tokens, starts: Bool[Array, "chunks chunk"], dtype: DTypeLike
+) -> tuple[State, Float[Array, "chunks chunk heads value_dim"]]:
+    """Runs adjacent chunks from `state`, with a new sequence at each of `starts`. Returns the last state too."""
+    piece = jnp.cumsum(starts, axis=1)
+    by_chunk = (prepare(tokens, starts, dtype), piece == 0, piece == piece[:, -1:])
+    state, out = lax.scan(lambda state, inputs: advance(state, *inputs), state, by_chunk)
+    return state, out.swapaxes(1, 2).astype(dtype)
+
+
 def _dot(a: Array, b: Array, dtype: DTypeLike) -> Array:
     return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.float32)
 

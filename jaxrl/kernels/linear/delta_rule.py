@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.kernels.context import own_places, whole_row
-from jaxrl.kernels.linear.chunks import CHUNK, Chunk, State, Tokens, advance, into_chunks, prepare
+from jaxrl.kernels.linear import fused
+from jaxrl.kernels.linear.chunks import CHUNK, Chunk, State, Tokens, advance, into_chunks, prepare, run_span
 from jaxrl.kernels.linear.decoding import States, decode
 from jaxrl.kernels.paged.types import CacheArray, CacheSize, PagedBatch
 from jaxrl.parallel.sharding import Layout, spec
@@ -65,7 +65,7 @@ def packed_delta_rule(
         if layout.context > 1:
             return _over_context(tokens, positions == 0, layout)
         empty = jnp.zeros((tokens.v.shape[1], k.shape[2], v.shape[2]), jnp.float32)
-        return _run(tokens, positions == 0, empty, layout.stack_dtype)[1]
+        return _run(tokens, positions == 0, empty, layout)[1]
 
     run = layout.per_device(on_device, (_BY_HEAD, spec("tokens")), _BY_HEAD)
     return run(Tokens(q, k, v, log_decay, beta), positions).astype(v.dtype)
@@ -98,7 +98,7 @@ def cached_delta_rule(
 
 
 def _run(
-    tokens: Tokens, starts: Bool[Array, " tokens"], state: State, dtype: DTypeLike
+    tokens: Tokens, starts: Bool[Array, " tokens"], state: State, layout: Layout
 ) -> tuple[State, Float[Array, "tokens heads value_dim"]]:
     """Runs adjacent tokens from `state`. Returns the state after them, and their outputs."""
     chunks = -(-len(starts) // CHUNK)
@@ -108,19 +108,14 @@ def _run(
     def into_spans(x: Array) -> Array:
         return into_chunks(x, spans * chunks_in_span).reshape(spans, chunks_in_span, CHUNK, *x.shape[1:])
 
-    @partial(jax.checkpoint, prevent_cse=False)
-    def run_span(state: State, inputs: tuple[Tokens, Array]) -> tuple[State, Array]:
-        tokens, starts = inputs
-        piece = jnp.cumsum(starts, axis=1)
-        by_chunk = (prepare(tokens, starts, dtype), piece == 0, piece == piece[:, -1:])
-        state, out = lax.scan(lambda state, inputs: advance(state, *inputs), state, by_chunk)
-        return state, out.swapaxes(1, 2).astype(dtype)
+    is_fused = layout.platform == "tpu" and fused.can_run(*state.shape[1:])
+    kernel = partial(fused.run_span if is_fused else run_span, dtype=layout.stack_dtype)
 
-    def run_named_span(state: State, inputs: tuple[Tokens, Array]) -> tuple[State, Array]:
-        return run_span(checkpoint_name(state, "attention"), inputs)
+    def next_span(state: State, inputs: tuple[Tokens, Array]) -> tuple[State, Array]:
+        return jax.checkpoint(kernel, prevent_cse=False)(checkpoint_name(state, "attention"), *inputs)
 
     # Where a layer keeps the output of attention, these names spare its backward pass a run over the row.
-    results = lax.scan(run_named_span, state, jax.tree.map(into_spans, (tokens, starts)))
+    results = lax.scan(next_span, state, jax.tree.map(into_spans, (tokens, starts)))
     state, out = (checkpoint_name(x, "attention") for x in results)
     return state, out.reshape(-1, *tokens.v.shape[1:])[: len(starts)]
 
@@ -140,7 +135,12 @@ def _over_context(
     widened = tokens._replace(v=jnp.pad(tokens.v, ((0, 0), (0, 0), (0, key_dim))))
     identity = jnp.tile(jnp.eye(key_dim, value_dim + key_dim, value_dim, jnp.float32), (heads, 1, 1))
     parts = jax.tree.map(lambda x: x.reshape(2, -1, *x.shape[1:]), (widened, starts))
-    ends, outputs = jax.vmap(lambda tokens, starts: _run(tokens, starts, identity, dtype))(*parts)
+
+    def run_part(part: tuple[Tokens, Array]) -> tuple[State, Array]:
+        return _run(*part, identity, layout)
+
+    # One after the other, because tokamax's kernel does not lower under `vmap`.
+    ends, outputs = lax.map(run_part, parts)
 
     def next_part(state: State, end: Array) -> tuple[State, State]:
         return end[..., :value_dim] + jnp.matmul(end[..., value_dim:], state, precision="highest"), state
