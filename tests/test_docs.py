@@ -77,7 +77,12 @@ def parse(program, words):
     if "config" not in arguments:
         assert not overrides, words
         return None
-    serves = program == "gpu/launch"  # which sets the engine itself
+    if arguments.config is None:  # `jaxrl serve` on a run or a model, whose settings are not known here
+        for override in overrides:
+            key, _, value = override.removeprefix("--config.").partition("=")
+            check_setting(key, value)
+        return None
+    serves = program == "gpu/launch" or bool(getattr(arguments, "fleet", ""))  # These set the engine themselves.
     return load_config(arguments.config, ["--config.rollout.engine=sglang"] * serves + overrides)
 
 
@@ -126,6 +131,7 @@ def test_commands_pass_the_parser_and_the_config_loader(page, capsys):
     "line",
     [
         "jaxrl trian --config=dapo",
+        "jaxrl serve runs/a --config.model.dtype=float8",
         ".venv/bin/jaxrl export runs/a out [--steps N]",
         "EXTRAS=tpu scripts/run --config=configs/dapo.py:huge",
         "python -m jaxrl.main --config=dapo --config.rollout.top_p=2  # a comment",
