@@ -185,8 +185,9 @@ def test_links_lead_somewhere(page):
 def test_paths_and_python_names_exist(page):
     code = "\n".join([*spans(PAGES[page]), *shell_lines(page)])
     ours = r"(?:\.ci|benchmarks|configs|docs|examples|[gt]pu|jaxrl|jaxrl_sglang|scripts|tests)/[\w./-]*|[a-z/]+/\w+\.py"
-    # That sample of a format is for the reader to make.
-    paths = set(re.findall(rf"(?<![\w/.-])(?:{ours})", code)) - {"tests/stored/format_2"}
+    # That sample of a format is for the reader to make, and the other two are metrics.
+    not_ours = {"tests/stored/format_2", "examples/trained", "examples/dropped"}
+    paths = set(re.findall(rf"(?<![\w/.-])(?:{ours})", code)) - not_ours
     assert [path for path in sorted(paths) if not ((ROOT / path).exists() or (ROOT / "jaxrl" / path).exists())] == []
     for module in re.findall(r"python -m ((?:benchmarks|tests)[\w.]*)", code):
         assert importlib.util.find_spec(module), module
