@@ -85,7 +85,7 @@ def write_model(folder, family, seed=0, **changes):
     return write_tokenizer(folder)
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, **special):
     from tokenizers import Tokenizer, decoders, models
     from transformers import PreTrainedTokenizerFast
 
@@ -93,7 +93,7 @@ def write_tokenizer(folder):
     core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
     core.decoder = decoders.Fuse()
     template = "<s>{% for m in messages %}{{ m.content }}{% endfor %}="
-    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+    special |= {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
     PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special).save_pretrained(folder)
     return folder
 

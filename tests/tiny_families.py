@@ -68,7 +68,6 @@ _CHANGES = {
             "query_pre_attn_scalar": 24,
             "rope_local_base_freq": 100.0,
             "rope_scaling": {"rope_type": "linear", "factor": 8.0},
-            "final_logit_softcapping": 3.0,
         },
     ),
     "gemma4": (  # as E2B
@@ -178,7 +177,7 @@ MULTIMODAL = [case for case, config in CASES.items() if config["model_type"] in 
 
 def wrapped(case):
     """The config of a multimodal model around a case's text model."""
-    text = CASES[case]
+    text = CASES[case] | {"pad_token_id": tiny.EOS}  # Gemma 4's wrapper needs one
     outer = {"model_type": text["model_type"].removesuffix("_text"), "text_config": text}
     tied = {"tie_word_embeddings": text["tie_word_embeddings"]} if "tie_word_embeddings" in text else {}
     return outer | _WRAPPERS[text["model_type"]] | tied
@@ -208,7 +207,7 @@ def write(folder, case, *, multimodal=False):
             value /= 4  # Its scores have no scale, and so sharp a softmax would magnify float32's rounding.
     oracle.save_pretrained(folder, max_shard_size="40KB")
     (folder / "config.json").write_text(json.dumps(config | {"architectures": [type(oracle).__name__]}))
-    tiny.write_tokenizer(folder)
+    tiny.write_tokenizer(folder, unk_token="</s>")  # or Qwen3.5's class adds one, past the vocabulary
     return oracle
 
 

@@ -18,6 +18,8 @@ class Gemma3(Family):
         return super().unsupported_features(hf) | {
             "attention in both directions (use_bidirectional_attention)": bool(hf.use_bidirectional_attention),
             "a cap on attention scores (attn_logit_softcapping)": hf.attn_logit_softcapping is not None,
+            # No published size has one, and transformers applies it only outside the multimodal wrapper.
+            "a cap on its logits (final_logit_softcapping)": hf.final_logit_softcapping is not None,
         }
 
     @classmethod
@@ -40,7 +42,6 @@ class Gemma3(Family):
             super().read_architecture(hf),
             zero_centred_norms=True,
             embedding_scale=hf.hidden_size**0.5,
-            logit_cap=hf.final_logit_softcapping,
         )
 
     def block(self, layer: LayerSpec) -> SandwichBlock:

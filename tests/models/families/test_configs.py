@@ -29,6 +29,7 @@ from tests.tiny_families import CASES, FULL, LINEAR, SLIDING
         ("smollm3", "layer_types", [FULL, LINEAR]),
         ("olmo3", "sliding_window", None),
         ("gemma3", "attn_logit_softcapping", 50.0),
+        ("gemma3", "final_logit_softcapping", 30.0),
         ("gemma3", "use_bidirectional_attention", True),
         ("gemma3", "hidden_activation", "gelu"),
         ("gemma4", "use_bidirectional_attention", "all"),
