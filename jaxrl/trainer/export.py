@@ -55,7 +55,9 @@ def _open_weight(trained: TrainedModel, dtype: np.dtype, scratch: Path, name: st
         is_large = 4 * math.prod(weight.shape) > LARGEST_IN_MEMORY
         stack = _spill(trained.checkpoint, name, scratch / "stack.npy") if is_large else trained.read(name)
     factors = [trained.read(factor) for factor in adapter_names(name) if factor in model.weights]
-    keeps_type = weight.integer or (weight.precise and model.family.exports_precise_weights_in_float32)
+    # Rounding an untrained weight such as a router's bias would change which experts are chosen.
+    keeps_float32 = weight.precise and (not weight.trained or model.family.exports_precise_weights_in_float32)
+    keeps_type = weight.integer or keeps_float32
 
     def untrained(index: Index) -> np.ndarray:
         part = (*(slice(i, i + 1) for i in index), *[slice(None)] * (len(weight.shape) - len(index)))

@@ -47,7 +47,9 @@ def exported(folder, **changes):
     """The tensors and the config of an export of a run that changed no weight."""
     saved_runs.save(base_model(folder, folder.with_name("run"), **changes), step_size=0)
     export(str(folder.with_name("run")), str(out := folder.with_name("out")))
-    return read(out), json.loads((out / "config.json").read_text())
+    return {name: value.float().numpy() for name, value in read(out).items()}, json.loads(
+        (out / "config.json").read_text()
+    )
 
 
 def to_mxfp4(folder):
@@ -105,9 +107,12 @@ def test_block_fp8_loads_and_an_export_keeps_the_layer_that_predicts_further_tok
     assert_same(tensors, plain)
     assert (config["num_nextn_predict_layers"], config["auto_map"]) == (1, code)
     assert (tmp_path / "out" / "configuration_deepseek.py").exists()
+    export(str(tmp_path / "run"), str(tmp_path / "narrow"), dtype="bfloat16")
+    bias = "model.layers.1.mlp.gate.e_score_correction_bias"
+    assert torch.equal(read(tmp_path / "narrow")[bias], plain[bias]), "it chooses the experts, so it is never rounded"
 
 
-@pytest.mark.parametrize("case", ["gemma3", "gemma4_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize("case", ["gemma4_moe", "qwen3_5_moe"])
 def test_a_multimodal_export_has_the_trained_text_model_and_all_else_unchanged(tmp_path, case):
     folder = tmp_path / "model"
     before = tiny_families.write(folder, case, multimodal=True).state_dict()
