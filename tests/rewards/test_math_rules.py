@@ -34,6 +34,31 @@ CASES = r"""
 + 4 times 3, or 12
 + It is 720 minutes, or 12 hours.
 + 12 in all
++ $2 \cdot 3!=\boxed{12}$
++ I must use \boxed{}. The answer is \boxed{12}, in \boxed{...} as asked.
++ \boxed{12}. If zero counted, the answer would be 13.
++ \boxed{12}. Hm, the answer is 13. No, 12 stands.
++ \boxed{12} pupils, or 30% of them
++ \boxed{12} eggs, or 2 cartons
++ \boxed{12} cents, or \$0.12
++ $x = \boxed{12}$ or $x = -2$, which we reject.
++ The width is \boxed{4} m. The perimeter is \boxed{12} m.
++ \boxed{\textbf{(D) } 12}
++ The answer is \boxed{D} \boxed{12}.
++ \boxed{12 \text{ T}}
++ \boxed{12\,\Omega}
++ \boxed{12\,\mu\text{s}}
++ \boxed{12 \text{ pages in 3 days}}
++ \boxed{\text{The answer is } 12}
++ It lasts 12s.
+- It is between 11 and 12.
+- The answers are 10, 11, 12
+- \boxed{12}, though 13 is also possible.
+- \boxed{12}. That is wrong, as it should be 13.
+- It is not $\boxed{12}$.
+- \boxed{11} and also \boxed{12}
+- \boxed{11}, though \boxed{12} is also possible.
++ \boxed{12} hours, or 11 hours 60 minutes
 + There are 12 third graders.
 + \boxed{12} million
 + \boxed{\approx 12}
@@ -122,6 +147,8 @@ CASES = r"""
 - \boxed{6s}
 \$40
 + \boxed{40 \text{ dollars}}
++ \boxed{\$40 \text{ per day}}
+- \boxed{\$40} or \$41
 - \boxed{40 \text{ cents}}
 20^\circ C
 + \boxed{20 \text{ degrees}}
@@ -129,6 +156,7 @@ CASES = r"""
 - \boxed{20^{\circ}\text{F}}
 5 \text{ ft } 3 \text{ in}
 + \boxed{5 \text{ feet } 3 \text{ inches}}
++ \boxed{5 feet 3 inches}
 - \boxed{5 \text{ m } 3 \text{ inches}}
 31_4
 + \boxed{31_{4}}
@@ -168,6 +196,13 @@ CASES = r"""
 \frac{2}{3}
 + \boxed{0.666667}
 + \boxed{2:3}
++ \boxed{10:15}
++ \boxed{\frac{2}{3}}, or 67%
++ \boxed{\frac{2}{3}}, or 2:3
++ \boxed{\frac{2}{3}}, or 2 out of 3
++ \boxed{\frac{2}{3}}, or 2 in 3
++ \boxed{\frac{2}{3}} or \boxed{0.67}
+- \boxed{\frac{2}{3}} or \boxed{0.68}
 + \boxed{\frac{2}{3}} or 0.67
 - \boxed{0.67}
 - \boxed{0.6666668}
@@ -220,6 +255,16 @@ C
 + The answer is A. Wait, no. The answer is C.
 + Answer: (c)
 + <answer>C</answer>
++ {"answer": "C"}
++ #### C
++ Correct choice: **C**
++ The answer to this question is plainly C.
++ The answer would therefore be C.
++ Answer: C. Answer A ignores drag, and it is B that ignores mass.
++ It is \boxed{40}, which is option C.
+- Option C is wrong.
+- We can rule out (C).
+- The answer is C, but D is possible too.
 + \boxed{\textbf{(C) }40}
 + \boxed{\text{Option C}}
 + \boxed{C: \text{both A and B}}
@@ -246,6 +291,11 @@ C
 + \boxed{A}
 - A close reading finds nothing.
 - The answer is A bit unclear.
+(B), (D)
++ \boxed{B, D}
+- \boxed{B}
+E. coli
+- \boxed{E}
 I
 + The answer is I.
 - Answer: I do not know.
@@ -274,6 +324,11 @@ def cases():
 
 def test_each_kind_of_answer():
     assert [case for case in cases() if is_correct(*case[:2]) != case[2]] == []
+
+
+@pytest.mark.parametrize("review", ["A) ignores drag.", "(A) ignores drag."])
+def test_the_other_choices_may_be_reviewed_below_the_answer(review):
+    assert is_correct(f"\\boxed{{C}}\n\n{review}", "C") and is_correct(f"**Answer: C**\n\n{review}", "C")
 
 
 def test_the_reported_rows(shared_data):

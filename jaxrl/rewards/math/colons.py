@@ -32,7 +32,10 @@ def compare_with_colons(answer: str, label: str) -> bool | None:
     if _RATIO.fullmatch(given) and _RATIO.fullmatch(wanted):
         return _in_proportion(given, wanted)
     if given_time and not given.isdigit():
-        return wanted_time is not None and _same_time(given_time, wanted_time)
+        if wanted_time is not None and _same_time(given_time, wanted_time):
+            return True
+        if not _RATIO.fullmatch(given):
+            return False
     return False if any(_RATIO.fullmatch(each) and each.count(":") > 1 for each in (given, wanted)) else None
 
 

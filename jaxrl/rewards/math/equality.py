@@ -9,8 +9,8 @@ from jaxrl.rewards.math.quantities import Quantity, read_quantity, scaled
 from jaxrl.rewards.math.units import read_unit
 from jaxrl.rewards.math.values import rational, same_value
 
-# Beside a label that is a plain number, the letter of `5m` or `200g` is far more often a unit than a variable.
-_WRITTEN_CLOSE = read_unit("m g L")
+# Beside a label that is a plain number, the letter of `5m` or `30s` is far more often a unit than a variable.
+_WRITTEN_CLOSE = read_unit("m g L s h V W J N K")
 
 
 def same_answer(answer: str, label: str) -> bool:
@@ -30,6 +30,8 @@ def same_answer(answer: str, label: str) -> bool:
         return False
     if len(given) == len(wanted) == 1:
         return _same_quantity(given[0], read_quantity(parts_of(label)[0], given[0].unit))
+    if len(wanted) == 1 and all(_same_quantity(each, wanted[0]) for each in given):  # 0.75 or 75%
+        return True
     if not same_value(_listed(given), _listed(wanted)):
         return False
     in_other_units = (each for each in given if not all(each.unit.agrees_with(other.unit) for other in wanted))

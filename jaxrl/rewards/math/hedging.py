@@ -11,9 +11,9 @@ from enum import Enum, auto
 from jaxrl.rewards.math.latex import Claim
 
 _CORRECTION = re.compile(
-    r"\b(?:wait|no|not (?:right|correct)|oops|sorry|actually|hmm+|wrong|incorrect|mistakes?|errors?|forgot"
+    r"\b(?:wait|no|not (?:right|correct|it)|oops|sorry|actually|hmm+|wrong|incorrect|mistakes?|errors?|forgot"
     r"|correct(?:ion|ed|ing)|I meant?|scratch that|hold on|second thought|instead|rather|however|but|again"
-    r"|should (?:be|have)"
+    r"|should (?:be|have)|overlook\w*|double.counted"
     r"|mis(?:read|calculat|count|sed)\w*|re-?(?:check|consider|calculat|comput|do|evaluat|examin|think|vis)\w*"
     r"|check\w*|verif\w+)\b|不对|等等|错|重新|更正"
     r"|<[|\uff5c]\w+|</s>|\[/INST\]|<start_of_turn>",  # A later turn has the last word.
@@ -29,7 +29,7 @@ _FILLER = (
     r"(?:or|maybe|perhaps|possibly|else|also|even|rather|it(?:'s)?|is|be|could|might|may|the|answer|option|choice)\b"
     r"|[a-z]\s*="
 )
-_MARKUP = r"(?:[\s$*,:(]|\\[()\[\],;!$ ]|\\q?quad|\\text\s*\{|\})"
+_MARKUP = r"(?:[\s$*,:(]|\\[()\[\],;! ]|\\q?quad|\\text\s*\{|\})"
 # Stands between two answers that are offered side by side.
 _OR = rf"(?:{_DOUBT})(?:{_MARKUP}|{_FILLER})*"
 _ENDS_IN_OR = re.compile(rf"(?<![a-z]){_OR}\Z", re.IGNORECASE)
@@ -42,7 +42,14 @@ _OTHER_CASE = re.compile(
     re.IGNORECASE,
 )
 _ADMISSION = re.compile(r"\b(?:wait|oops|wrong|incorrect|mistakes?|errors?|actually|final answer)\b", re.IGNORECASE)
+_STARTS_WITH_BUT = re.compile(rf"(?:{_MARKUP}|[.;)])*(?:but|though|although|however){_MARKUP}+", re.IGNORECASE)
+_IS_POSSIBLE_TOO = re.compile(
+    r"[\w$*)\\ ]{0,20}?\b(?:also (?:be )?(?:possible|correct|valid|works)|(?:possible|works) too)"
+)
+_IS_DISMISSED = re.compile(r"[^.\n]*\b(?:extraneous|reject|discard|invalid|impossible|not valid|cannot|must be)")
+_NEW_WORD = re.compile(r"(?<![\\a-z])(?!also|either|even|possib|quad)[a-z]{4,}")
 _SENTENCE_END = re.compile(r"[.!?]\s")
+_MOST_CLAIMS = 32  # that are compared, since each may need the parser
 _NEARBY = 80  # characters
 _LONG_WORK = 300  # characters between two answers, which are then no longer side by side
 
@@ -60,6 +67,7 @@ def final_answers(text: str, claims: list[Claim], same: Callable[[str, str], boo
 
     It stops at one more than that, which is already wrong.
     """
+    claims = claims[-_MOST_CLAIMS:]
     answers = [claims[-1].answer]
     for index in range(len(claims) - 2, -1, -1):
         earlier = claims[index]
@@ -80,7 +88,11 @@ def offered_beside(text: str, claim: Claim, before: re.Pattern[str], after: re.P
     if joint and "=" not in joint[0] and (found := before.search(lead_in[: joint.start()])):
         yield found["answer"]
     rest = text[claim.end : claim.end + 2 * _NEARBY]
-    if (joint := _STARTS_WITH_OR.match(rest)) and (found := after.match(rest, joint.end())):
+    joint = _STARTS_WITH_OR.match(rest)
+    if joint and (found := after.match(rest, joint.end())) and not _IS_DISMISSED.match(rest, found.end()):
+        yield found["answer"]
+    joint = _STARTS_WITH_BUT.match(rest)
+    if joint and (found := after.match(rest, joint.end())) and _IS_POSSIBLE_TOO.match(rest, joint.end()):
         yield found["answer"]
 
 
@@ -88,11 +100,14 @@ def _link(lead_in: str, between: str) -> _Link:
     """`lead_in` is the start of the earlier answer's sentence."""
     if _ENDS_IN_OR.search(between[-_NEARBY:]) and len(between) < _LONG_WORK:
         return _Link.RIVAL
+    if _STARTS_WITH_BUT.fullmatch(between):
+        return _Link.RIVAL
     if _OTHER_CASE.search(between[-_LONG_WORK:]) and not _ADMISSION.search(between):
         return _Link.RIVAL
     if _CORRECTION.search(between) or ("final" in between.lower() and "final" not in lead_in.lower()):
         return _Link.CORRECTION
     was_the_answer = "answer" in lead_in.lower()
-    if len(between) >= _LONG_WORK or (_CONCLUSION.search(between) and not was_the_answer):
+    has_another_subject = any(word not in lead_in.lower() for word in _NEW_WORD.findall(between.lower()))
+    if len(between) >= _LONG_WORK or (not was_the_answer and (has_another_subject or _CONCLUSION.search(between))):
         return _Link.NEXT_STEP
     return _Link.RIVAL

@@ -23,7 +23,7 @@ _NUMBER = re.compile(
 # What makes a number part of something larger, such as 2^3, \sqrt{3} or 3\pi.
 _EXPRESSION_BEFORE = re.compile(r"(?:[\^_√]|\\?sqrt|\}\{)[{(]?\Z")
 _EXPRESSION_AFTER = re.compile(r"\^(?!\{?\\circ)|\s?(?:\\pi|\\sqrt|π|√)")
-_DENIAL = re.compile(r"(?:\bnot|n't(?: be)?|≠|\\neq?|!=)[\s$*]*\Z")
+_DENIAL = re.compile(r"(?:\bnot|n't(?: be)?|≠|\\neq?|\s!=)(?:[\s$*]|\\\()*\Z")
 # The exponent of `cm^2` is not the response's last number.
 _UNIT_POWER = re.compile(r"\b(cm|mm|km|m|ft|in|s|units?)(\}?)\^(?:\{([23])\}|([23]))")
 _SIGN = re.compile(r"\s?\\?%|\^\{?\\circ\}?|°")
@@ -34,13 +34,21 @@ _HALVES_OF_THE_DAY = ("am", "pm", "a.m.", "p.m.")
 _MARKUP = r"(?:[\s$*]|\\[()\[\]$])*+"
 _STATED = re.compile(rf"\banswer\b{_MARKUP}(?:is|should be|would be|:)+{_MARKUP}(?::{_MARKUP})?", re.IGNORECASE)
 _WITH_A_WORD = (
-    r"(?P<answer>(?>-?(?:\d+(?:,\d{3})*(?:\.\d+)?(?:/\d+|:\d\d)?|\\[dt]?frac\{\d+\}\{\d+\}))(?:\s?\\?%| [a-zA-Z]+)?)"
+    r"(?P<answer>(?>(?:\\\$)?-?(?:\d+(?:,\d{3})*(?:\.\d+)?(?:[/:]\d+)?|\\[dt]?frac\{\d+\}\{\d+\}))"
+    r"(?:\s?\\?%| [a-zA-Z]++)?+)"
 )
 # A number on either side of `or`, unless it is only the end or the start of an expression.
 _BEFORE_OR = re.compile(
     rf"(?:\A|\b(?:is|be|it's|either|maybe|perhaps|probably)\s|=|[:,.]\s){_MARKUP}{_WITH_A_WORD}{_MARKUP}[,.?]?[\s(]*\Z",
     re.IGNORECASE,
 )
+_NOUN = re.compile(r"[\s$*]*(?:\\\) )?(?!(?:or|and|if|is|as|but|when|depending|instead|too|maybe)\b)([a-zA-Z]{2,})")
+_SUPPOSES = re.compile(r"\b(?:if|would|had|were|otherwise|unless)\b", re.IGNORECASE)
+_RETRACTION = re.compile(
+    r"\b(?:th(?:at|is)(?:'s| is| was) (?:wrong|incorrect)|I made an? (?:error|mistake))", re.IGNORECASE
+)
+_NEXT_QUESTION = re.compile(r"\n\W{0,4}(?:Question|Problem|Q)\b[ \d]*:")
+_ENDS_A_LIST = re.compile(r"\b(?:is between|answers?(?: is| are|:))\s+(?:-?[\d.]+(?:, and|,| and) )+\Z", re.IGNORECASE)
 _FORMULA = re.compile(r"(?:(?<=\$)|(?<=\\\())(?P<answer>[^$=\n]{1,60}?)(?:\$|\\\))")
 _NOTHING = re.compile("(?!)")
 _AFTER_OR = re.compile(rf"{_WITH_A_WORD}(?!\s?(?:[-+/^=\u00d7\d]|[x*]\s?\d|\\[a-zA-Z])|[a-z(])")
@@ -54,7 +62,7 @@ def plain_prose(text: str) -> str:
 def last_number(text: str) -> Claim | None:
     """The last number that the text does not deny. Its answer is empty if it is only part of an expression."""
     for found in reversed(list(_NUMBER.finditer(text))):
-        if not _DENIAL.search(text[max(0, found.start() - 12) : found.start()]):
+        if not is_denied(text, found.start()):
             return _claim(text, found)
     return None
 
@@ -66,12 +74,42 @@ def stated_numbers(text: str) -> list[Claim]:
     return [claim for claim in claims if claim.answer]
 
 
+def number_in_its_place(rest: str) -> list[str]:
+    """The number that replaces an answer in the `rest` of the response, if any, and then the response's last."""
+    rest = _NEXT_QUESTION.split(rest, maxsplit=1)[0]  # A base model may go on to a question of its own.
+    last = last_number(rest)
+    if not last or not last.answer:
+        return []
+    if _RETRACTION.search(rest, 0, last.start):
+        return [last.answer]
+    for claim in stated_numbers(rest)[-1:]:
+        sentence = re.split(r"[.!?]\s|\n", rest[: claim.start])[-1] + re.split(r"[.!?\n]", rest[claim.end :])[0]
+        if not _SUPPOSES.search(sentence):
+            return [claim.answer, last.answer]
+    return []
+
+
+def is_denied(text: str, start: int) -> bool:
+    return bool(_DENIAL.search(text[max(0, start - 14) : start]))
+
+
+def ends_a_list(text: str, claim: Claim) -> bool:
+    """As 6 does in `The answer is between 5 and 6`."""
+    return bool(_ENDS_A_LIST.search(text[max(0, claim.start - 200) : claim.start]))
+
+
+def with_noun(answer: str, rest: str) -> str:
+    """The answer with the word that follows it, unless it has a unit."""
+    noun = _NOUN.match(rest)
+    return rf"{answer}\text{{ {noun[1]}}}" if noun and not re.search(r"\\text|%", answer) else answer
+
+
 def numbers_beside(text: str, claim: Claim) -> Iterator[str]:
     """The numbers and formulas that `or` and its like join to an answer."""
     for offered in offered_beside(text, claim, _BEFORE_OR, _AFTER_OR):
         prose = plain_prose(offered)
-        if (found := _NUMBER.match(prose)) and (number := _claim(prose, found).answer):
-            yield number
+        if (found := _NUMBER.search(prose)) and (number := _claim(prose, found)).answer:
+            yield prose[: found.start()] + with_noun(number.answer, prose[number.end :])
     yield from offered_beside(text, claim, _NOTHING, _FORMULA)
 
 
@@ -105,7 +143,7 @@ def unit_at(text: str, position: int) -> tuple[str, int]:
     while (found := _NEXT_WORD.match(text, end)) and len(words) < 6:
         word = found["word"]
         if len(word) == 1 and word.isascii() and word.isalpha() and found.start("word") == position:
-            return word, found.end()  # a variable, or the label's own unit
+            return (r"\text{k}" if word == "k" else word), found.end()  # a variable, or a unit that the label allows
         is_scale = scale_of(word) is not None and word != "k"
         is_word = word in ("in", "A") and re.match(r" \w", text[found.end() : found.end() + 2])
         continues = words and word in _CONTINUES_A_UNIT

@@ -18,8 +18,8 @@ _SCALES_OF_MONEY = {"K": "thousand", "M": "million", "B": "billion"}
 
 # Words that make the number before them something else, or one of several.
 _CHANGES_THE_VALUE = re.compile(
-    r"(?<!\^)(?<!\^-)\d|\A\s*(?:squared|cubed)"
-    r"|\b(?:or|not|maybe|perhaps|possibly|plus|minus|negative|half|halves|thirds|(?:four|fif|six|eigh)ths"
+    r"(?:\A|[(,;/-]|\b(?:and|to|than))(?<!\^-)\s*\d|\A\s*(?:squared|cubed)"
+    r"|\b(?:or|not|maybe|perhaps|possibly|plus|minus|negative|half(?!-)|halves|thirds|(?:four|fif|six|eigh)ths"
     r"|factorial|pi|root|least|most"
     r"|(?:and|to) (?:one|two|three|four|five|six|seven|eight|nine|ten))\b",
     re.IGNORECASE,
@@ -27,11 +27,14 @@ _CHANGES_THE_VALUE = re.compile(
 _CURRENCIES = {"\\$": "dollars", "€": "euros", "£": "pounds"}
 _CURRENCY = re.compile(rf"(?<![\w}}])(\\\$|€|£){SPACE}*")
 _NUMBER_IN_TEXT = re.compile(rf"{TEXT_COMMAND}\{{\s*(-?(?:\\\$)?\d(?:[\d.,/]*\d)?)([^{{}}]*)\}}")
-_LETTER_IN_TEXT = re.compile(rf"{TEXT_COMMAND}\{{\s*([a-zA-Z])\s*\}}")
+_LETTER_IN_TEXT = re.compile(rf"{TEXT_COMMAND}\{{([a-zA-Z])\}}")
 _ORDINAL = re.compile(
     rf"(?<=\d)(?:\^\{{{TEXT_COMMAND}\{{(?:st|nd|rd|th)\}}\}}|\^?{TEXT_COMMAND}\{{(?:st|nd|rd|th)\}}|(?:st|nd|rd|th))\Z"
 )
 _SIDE_BY_SIDE = re.compile(r"-?[\d.]+(?: [\d.]+)+")  # math-verify would add them up.
+_LEAD_IN = re.compile(rf"\A(?:\\approx|{TEXT_COMMAND}\{{(?i:(?:the )?(?:final )?answer(?: is)?:? ?)\}})\s*")
+_GREEK_UNIT = re.compile(rf"\\mu\s*{TEXT_COMMAND}\{{(\w+)\}}|(?:(?<=\\[, ])|(?<=[ ~]))\\Omega\Z")
+_INNER_WORD = re.compile(r"(?<=\d) ([a-z]{2,}) (?=\d)")  # as in 2 hours 30 minutes
 _BASE = re.compile(r"(?P<digits>\d+)_\{?(?P<base>\d{1,3})\}?")
 _SIGNS = {
     r"\^\s*(?:\\circ|\{\s*\\circ\s*\})|°|\\degree\b": "deg",
@@ -41,7 +44,7 @@ _TEXT = rf"{TEXT_COMMAND}\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}}"
 _WORD = r"(?<![\\a-zA-Z])[^\W\d_]++"
 _SIGN = "|".join(_SIGNS)
 _FIRST_WORD = re.compile(rf"(?P<space>{SPACE}*)(?:(?P<text>{_TEXT}|{_SIGN})|(?P<word>{_WORD}))")
-_UNIT_TO_THE_END = re.compile(rf"(?:{_TEXT}|{_SIGN}|{_WORD}|{SPACE}|[/.]|\\cdot|\^-?\d|\^\{{-?\d\}}|[²³])++\Z")
+_UNIT_TO_THE_END = re.compile(rf"(?:{_TEXT}|{_SIGN}|{_WORD}|{SPACE}|[/.]|\\cdot|[\^_]-?\d|[\^_]\{{-?\d\}}|[²³])++\Z")
 _ENDS_A_VALUE = re.compile(r"(?:[\d})\]]|\\pi|(?<![\\a-zA-Z])[a-zA-Z])\Z")
 _LONGEST_UNIT = 120  # characters
 
@@ -57,11 +60,14 @@ def read_quantity(latex: str, expected: Unit = Unit()) -> Quantity:  # noqa: B00
     latex = _ORDINAL.sub("", latex.removesuffix(".") if not latex.endswith("..") else latex)
     if in_base := _BASE.fullmatch(latex):
         return Quantity(in_base["digits"], Unit(frozenset({("base", int(in_base["base"]))})))
-    latex = latex.removeprefix("\\approx").lstrip()
+    latex = _LEAD_IN.sub("", latex)
+    latex = _GREEK_UNIT.sub(lambda found: rf"\text{{{'μ' + found[1] if found[1] else 'Ω'}}}", latex)
+    latex = _INNER_WORD.sub(lambda found: rf"\text{{{found[0]}}}" if is_unit(found[1]) else found[0], latex)
     currency = _CURRENCY.search(latex)
+    is_money = currency is not None
     latex = _CURRENCY.sub("", latex)
-    latex = _LETTER_IN_TEXT.sub(lambda found: found[0] if _is_unit_or_scale(found[1], currency) else found[1], latex)
-    value, words = _split(latex, expected, is_money=bool(currency))
+    latex = _LETTER_IN_TEXT.sub(lambda found: found[0] if _is_unit_or_scale(found[1], is_money) else found[1], latex)
+    value, words = _split(latex, expected, is_money=is_money)
     if _CHANGES_THE_VALUE.search(words) or (_SIDE_BY_SIDE.fullmatch(value) and not plain_number(value)):
         return Quantity("")
     value = re.sub(_TEXT, _with_unit_as_symbol, value)  # as in 5 feet 3 inches
@@ -94,8 +100,8 @@ def scaled(value: str, scale: Fraction) -> str:
     return rf"{name}{equals}({number}) \cdot \frac{{{scale.numerator}}}{{{scale.denominator}}}"
 
 
-def _is_unit_or_scale(word: str, is_money: object) -> bool:
-    is_scale = scale_of(word) is not None or (bool(is_money) and word in _SCALES_OF_MONEY)
+def _is_unit_or_scale(word: str, is_money: bool) -> bool:
+    is_scale = scale_of(word) is not None or (is_money and word in _SCALES_OF_MONEY)
     return is_scale or is_unit(word)
 
 
@@ -113,7 +119,7 @@ def _split(latex: str, expected: Unit, *, is_money: bool) -> tuple[str, str]:
 
 def _starts_a_unit(word: str, value: str, expected: Unit, is_apart: bool, is_money: bool) -> bool:
     """Whether letters that are not set as text are a word, and no product of variables."""
-    has_variables = re.search(r"[a-zA-Z]", re.sub(r"\\[a-zA-Z]+|\d[eE][-+]?\d", "", value.rpartition("=")[2]))
+    has_variables = re.search(r"[a-zA-Z]", re.sub(rf"{_TEXT}|\\[a-zA-Z]+|\d[eE][-+]?\d", "", value.rpartition("=")[2]))
     if has_variables or re.search(r"\\(?:sin|cos|tan|cot|sec|csc|log|ln|sqrt)\Z", value):
         return False
     if not word.isascii():

@@ -39,6 +39,9 @@ _OTHERS = {
     "K": "kelvin",
     "C": "celsius",
     "F": "fahrenheit",
+    "M": "molar",
+    "T": "tesla",
+    "H": "henry",
     "USD": "dollar",
     "EUR": "euro",
     **{name: name for name in ("day", "week", "month", "cent", "ton", "acre", "hectare", "percent")},
@@ -69,15 +72,22 @@ class Unit(NamedTuple):
     def is_percent(self) -> bool:
         return ("percent", 1) in self.measures
 
+    @property
+    def _is_rate(self) -> bool:
+        return any(power < 0 for _, power in self.measures)
+
     def agrees_with(self, other: "Unit") -> bool:
         """A unit may be left out, but not changed."""
         if self == Unit() or other == Unit():
             return True
+        if self.measures & other.measures & _AMOUNTS and not (self._is_rate and other._is_rate):
+            return True  # $18, and $18 per hour
         if self.measures or other.measures:
             return self.measures == other.measures or {self.measures, other.measures} in _TEMPERATURES
         return bool(self.nouns & other.nouns)
 
 
+_AMOUNTS = {(symbol, 1) for symbol in ("USD", "EUR", "cent", "percent")}
 _TEMPERATURES = [{frozenset({("deg", 1)}), frozenset({(scale, 1)})} for scale in "CF"]
 
 
