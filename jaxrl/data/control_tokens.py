@@ -10,11 +10,11 @@ if TYPE_CHECKING:  # slow to import
 _ROLE_MARKER = re.compile("<[|\uff5c].*[|\uff5c]>")  # DeepSeek's are not declared as special
 # How the common templates open a conversation. A data set may have been rendered for another model than the run's.
 _RENDERED_TURN = re.compile(
-    r"""\s*(?:<s>|<bos>|<\|begin_of_text\|>|\[gMASK\]<sop>)?\s*
+    r"""\s*(?:<s>|<bos>|<\|\w*(?:begin|start|end)_?of_?text\|>|\[gMASK\]<sop>)?\s*
     (?: (?:<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>|<\|turn>|<\|start\|>)(?:system|developer|user)\b
       | <\|(?:system|user|im_system|im_user)\|>(?!\ )
       | <\uff5c(?:begin\u2581of\u2581sentence|User)\uff5c>(?!\ )
-      | (?:\[INST\]|\[SYSTEM_PROMPT\]).*\[/INST\]
+      | (?:\[INST\]|\[SYSTEM_PROMPT\]).*\[/INST\]\s*\Z
     )""",
     re.VERBOSE | re.DOTALL,
 )

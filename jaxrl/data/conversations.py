@@ -16,6 +16,7 @@ _MAY_BE_JSON = re.compile(r"""\s*(?:\[\s*)?\{\s*["']""")
 _STARTS_AS_MESSAGES = re.compile(
     rf"""\s*\[\s*\{{\s*["'](?:(?:role|content)["']\s*:|from["']\s*:\s*["'](?:{"|".join(ROLES)})["'])"""
 )
+_PART_TYPES = ("text", "input_text", "image", "image_url", "input_image", "audio", "input_audio", "video", "file")
 _WRAPPERS = ("messages", "conversations")
 
 
@@ -89,13 +90,13 @@ def _turns_in_json(text: str) -> list[object] | None:
 def _listed(value: object) -> list[object] | None:
     """The turns in a list or a dict. None if it is no conversation."""
     if isinstance(value, list):
-        is_content = value and all(isinstance(part, Mapping) and "type" in part for part in value)
-        is_content = is_content and not any(map(_is_turn, value)) and any("text" in part for part in value)
+        is_content = value and all(isinstance(part, Mapping) and part.get("type") in _PART_TYPES for part in value)
+        is_content = is_content and any("text" in part for part in value)
         return [_from_user(value)] if is_content else value
     if not isinstance(value, Mapping):
         return None
     for key in _WRAPPERS:
-        if len(value) == 1 and isinstance(value.get(key), list):
+        if isinstance(value.get(key), list) and any(map(_is_turn, value[key][:1])):
             return value[key]
     lengths = {len(column) if isinstance(column, list) else None for column in value.values()}
     if len(lengths) == 1 and None not in lengths:  # a dict of lists, as `datasets` may store a list of dicts

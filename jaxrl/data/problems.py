@@ -222,8 +222,9 @@ class _Loader:
             if message["role"] == "user" and is_rendered(message["content"], self._renderer.end_of_prompt):
                 raise UserError(
                     f"{place}: the prompt already holds a chat template's turns, and would get the template again: "
-                    f"{message['content']!r:.60}. Set data.chat=False to send prompts as they are, or take the "
-                    "markers out of the row and data.prompt_template."
+                    f"{message['content']!r:.60}. Take the markers out of the row and data.prompt_template. Or set "
+                    "data.chat=False to send prompts as they are, and name the token that ends a turn, such as "
+                    "<|im_end|>, in rollout.stop_tokens."
                 )
 
     def _prompt_and_tools(self, messages: list[Message], row: Row, place: str) -> tuple[str, list[ToolSchema]]:

@@ -20,6 +20,7 @@ class StoredDescription(Description):
     jaxrl_format: int
     wandb_id: str | None
     started: NotRequired[str]  # in ISO 8601, without a time zone
+    first_release: NotRequired[bool]  # That release began the run, whose held-out rows are still read in its way.
 
 
 class Record(Description):

@@ -53,6 +53,7 @@ class RunFolder:
         if self.description and (found := self.description.get("kind", "language")) != kind:
             raise UserError(f"run_dir {self.path} holds {_KINDS[found]} run, which this config or command is not for.")
         self.started = self._read_start()
+        self.is_of_first_release = self.description is not None and _is_of_first_release(self.description)
 
     def lock(self) -> None:
         """Takes the folder for this job. A dead job loses it: the system frees its lock, or its lease lapses."""
@@ -77,6 +78,8 @@ class RunFolder:
         """Writes `config.json`, and copies the model's config and tokenizer so that an export needs nothing else."""
         self.description = {"jaxrl_format": FORMAT, **description, "wandb_id": wandb_id}
         self.description["started"] = self.started.isoformat(timespec="seconds")
+        if self.is_of_first_release:
+            self.description["first_release"] = True
         self._replace(self.path / "config.json", json.dumps(self.description, indent=2).encode() + b"\n")
         if model_folder is None:
             return
@@ -198,6 +201,13 @@ class RunFolder:
         with writing(file):
             file.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(file, content)
+
+
+def _is_of_first_release(description: StoredDescription) -> bool:
+    """Whether jaxrl's first release began this language run. It had no `started`, and no setting `tasks`."""
+    if "started" in description:
+        return description.get("first_release", False)
+    return "data_fingerprint" in description and "tasks" not in description.get("settings", {})
 
 
 def with_nulls(line: Mapping[str, Value]) -> dict[str, Value | None]:

@@ -28,15 +28,17 @@ class Prompting:
 
 def earlier_promptings(prompting: Prompting, folder: RunFolder, data: DataConfig) -> Iterator[Prompting]:
     """The other ways in which the run in `folder` may have begun, the likeliest first."""
-    days = [] if "started" in (folder.description or {}) else _days_begun(prompting, folder, data)
+    days = days_begun(prompting, folder, data)
     dated = [replace(prompting, now=day) for day in days]
     yield from dated
     for each in dated or [prompting]:
         yield replace(each, as_released=True)
 
 
-def _days_begun(prompting: Prompting, folder: RunFolder, data: DataConfig) -> list[datetime]:
+def days_begun(prompting: Prompting, folder: RunFolder, data: DataConfig) -> list[datetime]:
     """The days whose date the template may have printed, for a run that did not record its start."""
+    if folder.description is None or "started" in folder.description:
+        return []
     template = PromptRenderer(data, prompting.tokenizer).template_source
     if not (data.chat and prints_date(template)):
         return []

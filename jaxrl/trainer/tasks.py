@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -25,7 +26,7 @@ from jaxrl.samplers.types import Sampler
 from jaxrl.trainer.base_model import BaseModel
 from jaxrl.trainer.evaluation import Evaluation, Evaluator
 from jaxrl.trainer.harnesses import Harness, Harnesses
-from jaxrl.trainer.prompting import Prompting, earlier_promptings
+from jaxrl.trainer.prompting import Prompting, days_begun, earlier_promptings
 
 log = logging.getLogger("jaxrl")
 
@@ -56,7 +57,7 @@ def load_data(
     training: Harnesses, evaluation: Harnesses, base: BaseModel, folder: RunFolder
 ) -> tuple[dict[str, Task], dict[str, Task]]:
     """Returns the tasks and the held-out sets. A run that has begun keeps the prompts that it began with."""
-    prompting = prompting_of(base, folder)
+    prompting = Prompting(base.tokenizer, base.model.arch.vocab, folder.started)
     began_with = folder.description.get("data_fingerprint") if folder.description else None
     try:
         tasks = load_tasks(training, prompting)
@@ -66,11 +67,15 @@ def load_data(
         tasks, prompting = as_begun
     if began_with and began_with != data_fingerprint(tasks):
         tasks, prompting = _load_as_begun(training, prompting, folder, began_with) or (tasks, prompting)
-    return tasks, load_held_out_sets(evaluation, prompting)
+    as_released = prompting.as_released or folder.is_of_first_release
+    return tasks, load_held_out_sets(evaluation, replace(prompting, as_released=as_released))
 
 
 def prompting_of(base: BaseModel, folder: RunFolder) -> Prompting:
-    return Prompting(base.tokenizer, base.model.arch.vocab, folder.started)
+    """For the held-out sets alone, where there is no fingerprint to test a guess against."""
+    prompting = Prompting(base.tokenizer, base.model.arch.vocab, folder.started, folder.is_of_first_release)
+    days = days_begun(prompting, folder, base.config.data)
+    return replace(prompting, now=days[0]) if days else prompting
 
 
 def load_tasks(harnesses: Harnesses, prompting: Prompting) -> dict[str, Task]:
@@ -140,6 +145,13 @@ def _load_task(harness: Harness, prompting: Prompting, *, report: bool = True) -
 
 
 def _load_held_out_set(harness: Harness, prompting: Prompting) -> Task:
+    if prompting.as_released and not episode_kind(harness.config).tool_schemas():
+        with suppress(UserError):  # The set may be newer than the run, in a form that only this version reads.
+            return _read_held_out_set(harness, prompting)
+    return _read_held_out_set(harness, replace(prompting, as_released=False))
+
+
+def _read_held_out_set(harness: Harness, prompting: Prompting) -> Task:
     source = harness.config.data.eval
     setting = harness.entry if harness.entry.startswith("eval.") else f"{harness.entry or 'data'}.eval"
     if is_generator(source):

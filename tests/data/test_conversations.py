@@ -45,7 +45,7 @@ def load(tokenizer, caplog):
         {"conversations": SHAREGPT},
         {"Conversation": json.dumps(SHAREGPT, indent=1)},
         {"prompt": json.dumps([dict(reversed(turn.items())) for turn in SHAREGPT])},
-        {"prompt": json.dumps({"conversations": SHAREGPT})},
+        {"prompt": json.dumps({"conversations": SHAREGPT, "id": 3})},
         {"conversations": {"from": ["system", "Human"], "value": ["Answer shortly.", "Double 4."]}},
         {"conversations": SHAREGPT[1:], "system": "Answer shortly."},
         {"conversations": [turn | {"role": None, "weight": None} for turn in SHAREGPT], "system": "Another."},
@@ -66,7 +66,14 @@ def test_parts_or_one_message_are_one_question(load, cell):
 
 
 @pytest.mark.parametrize(
-    "text", ['[{"from": "Rome", "value": 3}]', '{"a": [1], "b": [2, 3]}', '{"a": 1} has what keys?']
+    "text",
+    [
+        '[{"from": "Rome", "value": 3}]',
+        '{"a": [1], "b": [2, 3]}',
+        '{"a": 1} has what keys?',
+        '[{"type": "heading", "text": "Hi"}]',
+        "[INST] and [/INST] are whose?",
+    ],
 )
 def test_a_question_that_is_json_stays_text(load, text):
     assert load([{"prompt": text}])[0].messages == [{"role": "user", "content": text}]
@@ -120,7 +127,7 @@ RENDERED = "<|im_start|>user\nDouble 4.<|im_end|>\n<|im_start|>assistant\n"
     "prompt",
     [
         RENDERED,
-        RENDERED + "<think>\n",
+        "<|startoftext|>" + RENDERED + "<think>\n",
         RENDERED.removeprefix("<|im_start|>user\n"),
         [{"role": "user", "content": RENDERED}],
         "<|begin_of_text|><|start_header_id|>user<|end_header_id|>\n\nDouble 4.<|eot_id|>",
@@ -128,7 +135,7 @@ RENDERED = "<|im_start|>user\nDouble 4.<|im_end|>\n<|im_start|>assistant\n"
     ],
 )
 def test_a_prompt_that_already_holds_a_template_is_refused(load, prompt):
-    with pytest.raises(UserError, match=r"row 1: the prompt already holds.*data\.chat=False"):
+    with pytest.raises(UserError, match=r"row 1: the prompt already holds.*data\.chat=False.*rollout\.stop_tokens"):
         load([{"prompt": "Fine."}, {"prompt": prompt}])
 
 

@@ -13,7 +13,7 @@ from jaxrl.data.problems import load_problems
 from jaxrl.errors import UserError
 from jaxrl.runs.run_folder import RunFolder
 from jaxrl.trainer.harnesses import start_harnesses
-from jaxrl.trainer.tasks import data_fingerprint, load_data
+from jaxrl.trainer.tasks import data_fingerprint, load_data, load_held_out_sets, prompting_of
 from tests.rollout import chatting
 
 DATED = "{% for m in messages %}{{ strftime_now('%d %b %Y') }}: {{ m.content }}<|im_end|>{% endfor %}"
@@ -30,13 +30,18 @@ def tokenizer():
 def start(tmp_path, tokenizer):
     """Loads the data as a run does, and writes `config.json`. Returns the fingerprint and the text of each path."""
 
-    def run(rows, vocab=1000):
+    def run(rows, vocab=1000, held_out="Held out.", only_held_out=False):
         config = Config()
         config.data.train = rows
-        config.data.eval = [{"question": "Held out.", "answer": 1}]
+        config.data.eval = [{"question": held_out, "answer": 1}]
         folder = RunFolder(str(tmp_path))
-        base = SimpleNamespace(tokenizer=tokenizer, model=SimpleNamespace(arch=SimpleNamespace(vocab=vocab)))
+        base = SimpleNamespace(
+            config=config, tokenizer=tokenizer, model=SimpleNamespace(arch=SimpleNamespace(vocab=vocab))
+        )
         with ExitStack() as cleanup:
+            if only_held_out:  # as `jaxrl eval` does
+                (task,) = load_held_out_sets(start_harnesses(config, cleanup)[1], prompting_of(base, folder)).values()
+                return tokenizer.decode(task.problems[0].tokens)
             tasks, held_out = load_data(*start_harnesses(config, cleanup), base, folder)
         folder.describe({"settings": {}, "data_fingerprint": data_fingerprint(tasks)}, None)
         messages = [{"role": "user", "content": "Again."}]
@@ -86,6 +91,16 @@ def test_a_run_of_the_first_release_finds_its_day_and_its_prompts(start, tmp_pat
     for _ in range(2):  # The second start has the day from config.json.
         found, texts = start([{"question": question, "answer": 1}])
         assert found == fingerprint and all(DATE in text for text in texts)
+
+
+@pytest.mark.parametrize("held_out", ['[{"from": "human", "value": "How?"}]', "<|im_start|>user\nHow?"])
+def test_its_held_out_prompts_stay_too_whatever_its_training_rows(start, tmp_path, held_out):
+    begin_as_released(tmp_path, "Why?")
+    rows = [{"question": "Why?", "answer": 1}]
+    for _ in range(2):
+        assert start(rows, held_out=held_out, only_held_out=True) == f"{DATE}: {held_out}<|im_end|>"
+        assert f"{DATE}: {held_out}<|im_end|>" in start(rows, held_out=held_out)[1]
+    assert f"{DATE}: New.<|im_end|>" in start(rows, held_out=[{"from": "human", "value": "New."}])[1]
 
 
 def test_other_data_is_not_taken_for_the_runs_own(start, tmp_path):
