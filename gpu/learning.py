@@ -46,7 +46,7 @@ class Size(NamedTuple):
     rl_rate: float = 3e-4
 
 
-FULL = Size(width=128, digits=7, sft_steps=450, sft_batch=50, rl_steps=30, rl_rate=2e-4)
+FULL = Size(width=128, digits=7, sft_steps=800, sft_batch=50, rl_steps=30, rl_rate=2e-4)
 SMALL = Size(width=64, digits=5, sft_steps=250, sft_batch=50, rl_steps=25)
 
 

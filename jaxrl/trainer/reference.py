@@ -1,6 +1,7 @@
 """Checks and reads the weights that `kl.reference` names."""
 
 import logging
+from collections.abc import Mapping
 
 import jax
 
@@ -20,6 +21,8 @@ def check_reference(config: Config, base: BaseModel) -> None:
     """Refuses a reference that is missing, or that does not fit the policy."""
     if not config.kl.coef:
         return
+    policy = base.model  # here, since an error of its own is not the reference's
+    vocabulary = base.tokenizer.get_vocab()
     with naming("kl.reference"):
         kind = reference_kind(config)
         if kind == "run":
@@ -28,7 +31,7 @@ def check_reference(config: Config, base: BaseModel) -> None:
             resume.check_weights(checkpoints.read_record(checkpoint), description, checkpoint)
             log.info("The KL is measured against %s.", checkpoint)
         elif kind == "model":
-            _check_model(config, base)
+            _check_model(config, policy, vocabulary)
 
 
 def read_run_as_reference(policy: Transformer, config: Config, described: Params) -> Params:
@@ -42,14 +45,14 @@ def read_run_as_reference(policy: Transformer, config: Config, described: Params
     }
 
 
-def _check_model(config: Config, base: BaseModel) -> None:
+def _check_model(config: Config, policy: Transformer, vocabulary: Mapping[str, int]) -> None:
     path = config.kl.reference
-    reference = reference_model(base.model, config)
-    if _shapes(reference) != _shapes(base.model):
+    reference = reference_model(policy, config)
+    if _shapes(reference) != _shapes(policy):
         raise UserError(f"{path} has other shapes than model.path. For such a model, use distill.teacher.")
     pretrained = HFCheckpoint(path)
     pretrained.check(reference.weights)
-    if pretrained.tokenizer().get_vocab() != base.tokenizer.get_vocab():
+    if pretrained.tokenizer().get_vocab() != vocabulary:
         raise UserError(f"{path} has another tokenizer than model.path.")
 
 

@@ -55,10 +55,10 @@ class _Tasks:
     def __init__(self, base: BaseModel, start_engine: StartEngine, folder: RunFolder, cleanup: ExitStack) -> None:
         config = base.config
         harnesses, eval_harnesses = start_harnesses(config, cleanup)  # first, so that a mistake costs no download
+        check_reference(config, base)
         base.check()
         model = base.model
         check_objective(config)
-        check_reference(config, base)
         check_auxiliary(model, config, base.tokenizer.get_vocab())
 
         tasks, held_out = load_data(harnesses, eval_harnesses, base, folder)
