@@ -30,8 +30,8 @@ def laptop() -> Config:
 
 
 def qwen3_8b() -> Config:
-    """A base model does not stop at the end of a chat's turn. Give the run that follows the same `stop_tokens`."""
-    config = Config(
+    """Rows of up to 16k tokens, for traces of reasoning."""
+    return Config(
         steps=0,
         model=ModelConfig(path="Qwen/Qwen3-8B-Base", dtype="bfloat16"),
         sft=SFTConfig(enabled=True, batch_size=128, max_tokens=16384),
@@ -39,5 +39,3 @@ def qwen3_8b() -> Config:
         eval=EvalConfig(every=100),
         checkpoint=CheckpointConfig(every=200),
     )
-    config.rollout.stop_tokens = ("<|im_end|>",)
-    return config

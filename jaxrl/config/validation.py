@@ -40,6 +40,8 @@ def settings_warnings(config: Config) -> Iterator[str]:
     algorithm = config.algorithm
     if not config.distill.teacher:
         yield from warn_of_no_effect(config, "distill.teacher", "distill.")
+    if not config.model.lora_rank:
+        yield from warn_of_no_effect(config, "model.lora_rank", "model.lora_modules")
     if not config.kl.coef:
         yield from warn_of_no_effect(config, "kl.coef", "kl.")
     elif config.model.init_from and not config.kl.reference:

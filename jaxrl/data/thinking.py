@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxrl.data.control_tokens import any_of
 
 # What opens thinking, and what closes it.
-_TAGS = {"<think>": "</think>", "<|channel>thought": "<channel|>", "[THINK]": "[/THINK]"}  # most; Gemma 4; Mistral
+TAGS = {"<think>": "</think>", "<|channel>thought": "<channel|>", "[THINK]": "[/THINK]"}  # most; Gemma 4; Mistral
 
 # gpt-oss's format, harmony, makes a turn of several messages: <|start|>assistant HEADER <|message|> BODY <|end|>
 _START = "<|start|>assistant"
@@ -15,10 +15,10 @@ _FINAL = "<|channel|>final<|message|>"
 _ENDS = ("<|end|>", "<|call|>", "<|return|>", "<|start|>")
 _HARMONY_OPENING = re.compile(r"<\|start\|>assistant(?:<\|channel\|>\w*(?:<\|message\|>)?)?\Z")
 
-_MARKS = (*_TAGS, *_TAGS.values(), *_ENDS, "<|channel|>", "<|message|>")
+_MARKS = (*TAGS, *TAGS.values(), *_ENDS, "<|channel|>", "<|message|>")
 _MARK = any_of(_MARKS)
 _END_OF_MESSAGE = any_of(_ENDS)
-_END_OF_THINKING = any_of([*_TAGS.values(), _FINAL])
+_END_OF_THINKING = any_of([*TAGS.values(), _FINAL])
 
 
 class Split(NamedTuple):
@@ -32,17 +32,17 @@ def opening_of(prompt: str, prefill: str = "") -> str:
     prompt = prompt.removesuffix(_MARK.split(prefill)[-1]).rstrip()
     if header := _HARMONY_OPENING.search(prompt):
         return header[0]
-    return next((tag for tag in _TAGS if prompt.endswith(tag)), "")
+    return next((tag for tag in TAGS if prompt.endswith(tag)), "")
 
 
 def split_thinking(text: str, opening: str = "") -> Split:
     """Splits a turn that follows the mark `opening`."""
     if opening.startswith(_START) or text.startswith("<|channel|>"):
         return _split_channels(text, opening)
-    tag = opening or next((tag for tag in _TAGS if text.lstrip().startswith(tag)), "")
+    tag = opening or next((tag for tag in TAGS if text.lstrip().startswith(tag)), "")
     if not tag:
         return Split("", text, "")
-    thought, _, answer = text.partition(_TAGS[tag])
+    thought, _, answer = text.partition(TAGS[tag])
     answer = answer.lstrip()
     return Split(text[: len(text) - len(answer)], answer, thought.lstrip().removeprefix(tag).strip())
 
@@ -73,7 +73,7 @@ def after_last_thinking(text: str) -> str:
 
 
 def starts_thinking(text: str) -> bool:
-    return text.lstrip().startswith((*_TAGS, _ANALYSIS))
+    return text.lstrip().startswith((*TAGS, _ANALYSIS))
 
 
 def _split_channels(text: str, opening: str) -> Split:

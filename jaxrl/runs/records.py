@@ -12,6 +12,7 @@ class Description(TypedDict):
     kind: NotRequired[str]  # "control" for Atari; a language run has none
     model_fingerprint: NotRequired[str]
     data_fingerprint: NotRequired[str]
+    reference_step: NotRequired[int]  # of the checkpoint that `kl.reference` came to, if it names a run
 
 
 class StoredDescription(Description):

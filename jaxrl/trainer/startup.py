@@ -23,6 +23,7 @@ from jaxrl.trainer.base_model import BaseModel
 from jaxrl.trainer.blocked_stop import stopping_when_blocked
 from jaxrl.trainer.event_loop import EventLoop, make_event_loop
 from jaxrl.trainer.exits import reporting_sudden_exits
+from jaxrl.trainer.reference import reference_checkpoint
 from jaxrl.trainer.run_control import RunControl
 from jaxrl.trainer.sources import prepare_source
 from jaxrl.trainer.sources.types import Setup
@@ -79,6 +80,8 @@ def _build_trainer(
     data = setup.load(base, folder, cleanup)
     config = replace(base.config, steps=data.steps)
     description = describe_run(config, base.pretrained.fingerprint(), data.fingerprint)
+    if reference := reference_checkpoint(config, folder):
+        description["reference_step"] = int(reference.name)
     run = cleanup.enter_context(Run(folder, config, Progress(), data.wording))
     initial_weights = _check_start(run, description, config.steps, config.model.init_from)
     announce_model(config.model, base.model)
@@ -93,7 +96,7 @@ def _build_trainer(
         run.resume(Progress.of(checkpoints.read_record(checkpoint)))
     else:
         loop.run(hosts.worker.call(Worker.initialise, initial_weights))
-    loop.run(hosts.worker.call(Worker.finish_loading, embedded, data.packing.capacity))
+    loop.run(hosts.worker.call(Worker.finish_loading, embedded, data.packing.capacity, reference))
     is_logged = run.roll_back()
     control = RunControl(run, hosts)
     return Trainer(config, control, base.model, data.source(control, loop)), is_logged

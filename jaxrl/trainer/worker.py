@@ -20,7 +20,6 @@ from jaxrl.learner.learner import Learner
 from jaxrl.learner.loss import Metrics as UpdateSums
 from jaxrl.learner.optimizer import TrainState
 from jaxrl.learner.packing import Batch
-from jaxrl.learner.reference import reference_kind
 from jaxrl.learner.state import describe_auxiliary, describe_frozen, describe_state
 from jaxrl.models import weights
 from jaxrl.models.checkpoints.reader import HFCheckpoint
@@ -95,14 +94,17 @@ class Worker:
         self._loaded = self._initial_state(start)
         wait_for_all_hosts("initialise")
 
-    def finish_loading(self, spec: SamplerSpec | None, capacity: int) -> None:
-        """Loads the other models, and with `spec` builds the embedded sampler."""
+    def finish_loading(self, spec: SamplerSpec | None, capacity: int, reference: epath.Path | None) -> None:
+        """Loads the other models, and with `spec` builds the embedded sampler. `reference` is a run's checkpoint."""
         config = self.config
         state = self._loaded
         assert state
         self._loaded = None
         described = describe_auxiliary(self.model, config)
-        auxiliary = {role: self._read_auxiliary(role, params) for role, params in described.items()}
+        auxiliary = {}
+        if reference:
+            auxiliary["reference"] = read_run_as_reference(reference, self.model, config, described.pop("reference"))
+        auxiliary |= {role: self._read_auxiliary(role, params) for role, params in described.items()}
         self._build(spec, capacity, state, auxiliary)
         self.saver = checkpoints.Saver(self._run_dir, config.checkpoint)
 
@@ -204,8 +206,6 @@ class Worker:
 
     def _read_auxiliary(self, role: str, described: Params) -> Params:
         """Reads weights of the `critic`, the `reference` or the `teacher`."""
-        if role == "reference" and reference_kind(self.config) == "run":
-            return read_run_as_reference(self.model, self.config, described)
         model = getattr(AuxiliaryModels.of(self.model, self.config), role)
         path = weight_paths(self.config)[role]
         checkpoint = self.pretrained if path == self.config.model.path else HFCheckpoint(path)

@@ -165,6 +165,7 @@ def first_kl(tiny_folder, task, run_dir, **changes):
 def test_the_kl_starts_at_0_if_the_reference_is_the_warm_start(run, flags, tiny_folder, task, tmp_path, capsys):
     start = {"model__init_from": run, "rollout__save_tokens": True}
     assert first_kl(tiny_folder, task, tmp_path / "warm", kl__reference=run, **start) == pytest.approx(0, abs=1e-8)
+    assert json.loads((tmp_path / "warm/config.json").read_text())["reference_step"] == 6
     assert "Set kl.reference" not in capsys.readouterr().err
     assert first_kl(tiny_folder, task, tmp_path / "unset", **start) > 0.1
     assert "Set kl.reference" in capsys.readouterr().err

@@ -5,10 +5,12 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 from typing import TYPE_CHECKING
 
 import numpy as np
+from jaxtyping import Bool
 
 from jaxrl.data.supervised.store import Demonstrations, RowTally
 from jaxrl.data.supervised.turns import MarkedText, TurnMarker
@@ -24,6 +26,7 @@ log = logging.getLogger("jaxrl")
 
 _ROWS_AT_ONCE = 128  # enough for the tokenizer's threads; its results take some hundred bytes for each token
 _MAX_CHARS_PER_TOKEN = 256  # Longer text is dropped without the cost of tokenising it.
+_MANY_SEQUENCES = 2  # in a row, on average
 # A survey takes at most these, which is a few seconds' work.
 _SURVEYED_ROWS = 10_000
 _SURVEYED_BYTES = 8_000_000
@@ -89,20 +92,25 @@ class ExampleMaker:
             f"{source.name}: in {rows}, the mean is {length:,.0f} tokens, {trained:,.0f} of them in the loss; "
             f"the longest sequence has {longest:,}."
         )
-        if sequences > 1:
+        if sequences > _MANY_SEQUENCES:
+            repeated = sum(example.length for example in kept) / sum(len(each.sequences[-1].tokens) for each in kept)
+            log.warning(
+                f"The prompts rewrite earlier turns, so a row of {source.name} is {sequences:.1f} sequences, with "
+                f"{repeated:.1f} times the tokens. A data.chat_template that keeps earlier turns avoids that."
+            )
+        elif sequences > 1:
             log.info(f"The prompts rewrite earlier turns, so a row of {source.name} is {sequences:.2f} sequences.")
         return Survey(longest if count == len(source) else self._max_tokens, math.ceil(sequences), kept[0])
 
     def _make(self, demonstrations: list[Demonstration]) -> Iterator[Example]:
         marked = list(map(self._mark, demonstrations))
         texts = [each.text for found in marked if isinstance(found, list) for each in found]
-        arguments = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        encodings = iter(self.tokenizer(texts, **arguments).encodings if texts else ())
+        encodings = iter(self._encode(texts))
         for demonstration, found in zip(demonstrations, marked, strict=True):
             if isinstance(found, Example):
                 yield found
             else:
-                yield self._example(demonstration, [self._tokens(next(encodings), each.trained) for each in found])
+                yield self._example(demonstration, [self._tokens(next(encodings), each) for each in found])
 
     def _mark(self, demonstration: Demonstration) -> list[MarkedText] | Example:
         """The texts to tokenise, or the example itself if there are none."""
@@ -119,20 +127,27 @@ class ExampleMaker:
             return Example(number, place, dropped="too_long")
         return texts
 
-    def _tokens(self, encoding: "Encoding", spans: list[Span]) -> MarkedTokens:
-        """A token is in the loss if any of its characters is."""
-        tokens = np.array(self.marker.renderer.with_one_bos(encoding.ids), np.int32)
-        added = len(tokens) - len(encoding)
-        trained = np.zeros(len(tokens), bool)
-        numbers = range(len(encoding))
+    def _encode(self, texts: list[str]) -> list["Encoding"]:
+        if not texts:
+            return []
+        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).encodings
 
-        def characters(token: int) -> Span:  # Asking for every token's would take longer than the tokenising.
-            return encoding.token_to_chars(token) or (0, 0)
-
-        for start, end in spans:
-            first = bisect_right(numbers, start, key=lambda token: characters(token)[1])
-            after = bisect_left(numbers, end, key=lambda token: characters(token)[0])
-            trained[max(1, first + added) : after + added] = True
+    def _tokens(self, whole: "Encoding", marked: MarkedText) -> MarkedTokens:
+        """Where a token would span the start of a turn, the two sides are tokenised apart, as they are in sampling."""
+        ids = whole.ids
+        trained = _mask(whole, marked.trained)
+        if cuts := [start for start, _ in marked.trained if start and not _has_boundary(whole, start)]:
+            starts = [0, *cuts]
+            pieces = self._encode([marked.text[start:end] for start, end in pairwise([*starts, None])])
+            apart = [token for piece in pieces for token in piece.ids]
+            if self.tokenizer.decode(apart) == self.tokenizer.decode(ids):  # Some start each text with a space.
+                ids = apart
+                shifted = ([(start - by, end - by) for start, end in marked.trained] for by in starts)
+                trained = np.concatenate(list(map(_mask, pieces, shifted)))
+        tokens = np.array(self.marker.renderer.with_one_bos(ids), np.int32)
+        # BOS tokens may have come or gone at the start. The first token is no target.
+        trained = np.concatenate([[False], trained])[-len(tokens) :]
+        trained[0] = False
         return MarkedTokens(tokens, trained)
 
     def _example(self, demonstration: Demonstration, sequences: list[MarkedTokens]) -> Example:
@@ -154,6 +169,29 @@ class ExampleMaker:
             if isinstance(content, Conversation) and (token := self._checks.spelled_special(content.messages)):
                 log.warning(f"{place}: a message spells {token}, which is read as that special token.")
                 return
+
+
+def _mask(encoding: "Encoding", spans: list[Span]) -> Bool[np.ndarray, " tokens"]:
+    """A token is in the loss if any of its characters is."""
+    trained = np.zeros(len(encoding), bool)
+    for start, end in spans:
+        after = bisect_left(range(len(encoding)), end, key=lambda token: _characters(encoding, token)[0])
+        trained[_tokens_before(encoding, start) : after] = True
+    return trained
+
+
+def _has_boundary(encoding: "Encoding", character: int) -> bool:
+    count = _tokens_before(encoding, character)
+    return count > 0 and _characters(encoding, count - 1)[1] == character
+
+
+def _tokens_before(encoding: "Encoding", character: int) -> int:
+    return bisect_right(range(len(encoding)), character, key=lambda token: _characters(encoding, token)[1])
+
+
+def _characters(encoding: "Encoding", token: int) -> Span:
+    """Asking for every token's would take longer than the tokenising."""
+    return encoding.token_to_chars(token) or (0, 0)
 
 
 def _saved_tokens(saved: SavedSequence) -> MarkedTokens:

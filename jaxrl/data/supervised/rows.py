@@ -1,6 +1,8 @@
 """Reads a row as a conversation: whole, or as a prompt and its completion."""
 
 import functools
+import json
+from contextlib import suppress
 from typing import NamedTuple
 
 from jaxrl.data.cells import as_json, as_plain, as_text
@@ -29,6 +31,9 @@ class _Columns(NamedTuple):
     prompt: str | None
     completion: str | None
     system: str | None
+    context: str | None
+    history: str | None
+    thinking: str | None
 
 
 class RowReader:
@@ -49,15 +54,22 @@ class RowReader:
         )
         self.columns_read[prompt] = None
         messages = read_conversation(row, prompt, place)
-        given = as_text(lookup(row, "input"), place) if prompt == "instruction" else ""  # Alpaca's form
-        if messages and given.strip():
-            messages[-1]["content"] += f"\n\n{given}"
+        if messages and prompt not in CONVERSATION_COLUMNS:
+            # Alpaca has `input` and `history`, and Dolly has `context`.
+            for column in filter(None, ("input" if prompt == "instruction" else None, usual.context)):
+                if column != prompt and (given := as_text(as_plain(lookup(row, column)), place)).strip():
+                    messages[-1]["content"] += f"\n\n{given}"
+            if usual.history:
+                messages = [*messages[:-1], *_history(lookup(row, usual.history), place), messages[-1]]
         if usual.system and all(message["role"] != "system" for message in messages):
             messages = _system_message(as_text(lookup(row, usual.system), place)) + messages
         first = 0
         if not self._is_whole(messages, prompt, usual.completion):
             first = len(messages)
             messages += self._completion(row, usual.completion, place)
+            thinking = lookup(row, usual.thinking) if usual.thinking else None
+            if isinstance(thinking, str) and thinking.strip() and len(messages) > first:
+                messages[first].setdefault("reasoning_content", thinking)
         for message in messages:
             if message["role"] not in _ROLES and len(self.odd_roles) < MAX_EXAMPLES:
                 self.odd_roles.setdefault(message["role"], place)
@@ -119,7 +131,22 @@ def _usual_columns(filled: tuple[str, ...]) -> _Columns:
         prompt=find_column(row, PROMPT_COLUMNS),
         completion=find_column(row, COMPLETION_COLUMNS),
         system=find_column(row, ("system", "system_prompt")),
+        context=find_column(row, ("context",)),
+        history=find_column(row, ("history",)),
+        thinking=find_column(row, THINKING_KEYS),
     )
+
+
+def _history(cell: object, place: str) -> list[Message]:
+    """Earlier exchanges, each a pair of the user's text and the assistant's."""
+    pairs = as_plain(cell)
+    if isinstance(pairs, str):  # as in a CSV file
+        with suppress(ValueError, RecursionError):
+            pairs = json.loads(pairs.strip() or "[]")
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise UserError(f"{place}: `history` must be a list of [question, answer] pairs; got {cell!r:.80}.")
+    turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
+    return [{"role": role, "content": as_text(text, place)} for role, text in turns]
 
 
 def _system_message(text: str) -> list[Message]:

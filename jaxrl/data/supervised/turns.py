@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from jaxrl.config import DataConfig
 from jaxrl.data.messages import for_template, tool_name
 from jaxrl.data.prompts import PromptRenderer
-from jaxrl.data.supervised.thinking import separate_thinking, thinking_is_off, thinking_to_write
+from jaxrl.data.supervised.thinking import ThinkingStyle
 from jaxrl.data.supervised.types import Continuation, Conversation, Span
 from jaxrl.data.types import Message, ToolSchema
 from jaxrl.errors import UserError
@@ -28,6 +28,7 @@ log = logging.getLogger("jaxrl")
 # Placeholders, to find what the template puts around a message.
 _ASKED = "jaxrl-asked"
 _SAID = "jaxrl-said"
+_BEFORE_RESULTS = "<|observation|>"  # GLM's, which has no end-of-turn token and stops at the next speaker's
 
 
 class MarkedText(NamedTuple):
@@ -42,6 +43,7 @@ class _Frame(NamedTuple):
     lead: str = ""  # white space between the generation prompt and the turn's words
     closing: str = ""  # all that follows them
     through_end_token: str = ""  # the closing up to its end-of-turn token; empty if it has none
+    next_speaker: str = ""  # the stop token that opens the user's next turn, where the closing is empty
 
 
 class TurnMarker:
@@ -61,7 +63,11 @@ class TurnMarker:
         stops = [tokenizer.decode([token]) for token in stop_tokens]
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._frame = self._probe(stops, special) if config.chat else _Frame()
-        self._end_of_turn = self._frame.through_end_token or tokenizer.eos_token or next(iter(stops), "")
+        own_end = self._frame.through_end_token or self._frame.next_speaker
+        self._end_of_turn = own_end or tokenizer.eos_token or next(iter(stops), "")
+        self._end_of_calls = _BEFORE_RESULTS if _BEFORE_RESULTS in stops else self._end_of_turn
+        is_enabled = config.template_args.get("enable_thinking") is not False
+        self._thinking = ThinkingStyle(self.renderer.template_source if config.chat else "", is_enabled=is_enabled)
         if not self._end_of_turn:
             raise UserError("The model has no token that ends a response. Name one in rollout.stop_tokens.")
 
@@ -69,7 +75,7 @@ class TurnMarker:
         """The texts that hold the turns to learn, each with its end-of-turn token."""
         if isinstance(content, Continuation):
             return [self._mark_continuation(content, place)]
-        messages = for_template(content.messages)
+        messages = list(map(self._thinking.for_template, for_template(content.messages)))
         first = content.trained[0]
         if not content.has_prompt_settings:
             messages = [*self._with_settings(messages[:first]), *messages[first:]]
@@ -90,27 +96,28 @@ class TurnMarker:
         def rendered(last: Message) -> str:
             return self.renderer.apply_template([*before, last], place, tools, add_generation_prompt=False)
 
-        thinking, bare = separate_thinking(message, prompt)
+        thinking, bare = self._thinking.separate(message, prompt)
         if not self._config.chat:
             answer = bare["content"].removeprefix(self._config.prefill).removesuffix(self._end_of_turn)
-            return thinking_to_write(thinking, prompt) + answer + self._end_of_turn
+            return self._thinking.to_write(thinking, prompt) + answer + self._end_of_turn
         whole = rendered(message)
         without_thinking = rendered(bare) if thinking else whole
-        shows_thinking = not thinking or whole.count(thinking.words) > without_thinking.count(thinking.words)
+        words = (thinking.words or "</think>") if thinking else ""
+        shows_thinking = not thinking or whole.count(words) > without_thinking.count(words)
         if whole.startswith(prompt) and shows_thinking:
-            return self._ended(whole[len(prompt) :])
+            return self._ended(whole[len(prompt) :], message)
         # The template writes a finished turn in another way than it prompts for one, as DeepSeek's do.
-        if thinking and thinking_is_off(prompt):
+        if thinking and self._thinking.is_off(prompt):
             self._warn_once("thinking", f"{place}: the prompt turns thinking off, so the row's is not learned.")
         head = rendered({"role": "assistant", "content": _SAID}).rpartition(_SAID)[0].removesuffix(self._frame.lead)
         start = len(os.path.commonprefix([head, without_thinking]))  # noqa: RUF071 (they are no paths)
-        return thinking_to_write(thinking, prompt) + self._ended(without_thinking[start:])
+        return self._thinking.to_write(thinking, prompt) + self._ended(without_thinking[start:], message)
 
-    def _ended(self, turn: str) -> str:
+    def _ended(self, turn: str, message: Message) -> str:
         """Makes the end-of-turn token the last. A turn with tool calls may have an ending of its own."""
         closing = self._frame.closing
         if not self._frame.through_end_token:
-            return turn.removesuffix(closing) + self._end_of_turn
+            return turn.removesuffix(closing) + (self._end_of_calls if "tool_calls" in message else self._end_of_turn)
         return turn.removesuffix(closing.removeprefix(self._end_of_turn))
 
     def _mark_continuation(self, content: Continuation, place: str) -> MarkedText:
@@ -137,9 +144,8 @@ class TurnMarker:
         place = "A conversation of two messages"
         question = [{"role": "user", "content": _ASKED}]
         prompt = self.renderer.apply_template(question, place)
-        whole = self.renderer.apply_template(
-            [*question, {"role": "assistant", "content": _SAID}], place, add_generation_prompt=False
-        )
+        exchange = [*question, {"role": "assistant", "content": _SAID}]
+        whole = self.renderer.apply_template(exchange, place, add_generation_prompt=False)
         head, said, closing = whole.rpartition(_SAID)
         if not said:
             raise UserError("The chat template does not show the assistant's messages. Set data.chat_template.")
@@ -148,7 +154,11 @@ class TurnMarker:
         end = stop or _first_in(closing, special)
         if end and not stop:
             log.warning(f"The template ends a turn with {end}, which ends no response. Set rollout.stop_tokens={end}")
+        following = ""
+        if not closing.strip():
+            following = self.renderer.apply_template([*exchange, *question], place).rpartition(_SAID)[2].lstrip()
         return _Frame(
+            next_speaker=next((token for token in stops if token and following.startswith(token)), ""),
             prompt_token=_first_in(prompt, special),
             lead=lead if lead.isspace() else "",
             closing=closing,

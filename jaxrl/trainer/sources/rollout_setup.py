@@ -55,7 +55,7 @@ class _Tasks:
     def __init__(self, base: BaseModel, start_engine: StartEngine, folder: RunFolder, cleanup: ExitStack) -> None:
         config = base.config
         harnesses, eval_harnesses = start_harnesses(config, cleanup)  # first, so that a mistake costs no download
-        check_reference(config, base)
+        check_reference(config, base, folder)
         base.check()
         model = base.model
         check_objective(config)

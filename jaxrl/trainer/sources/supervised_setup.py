@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 from etils import epath
 
+from jaxrl.checks import config_warnings
 from jaxrl.config import Config
 from jaxrl.config.supervised import held_out_count, splits_off_held_out_rows, total_steps
 from jaxrl.config.tasks import entry_of, held_out_configs
@@ -124,6 +125,8 @@ class _TrainingRows:
 
     def announce(self) -> None:
         self._loader.show_an_example()
+        for warning in config_warnings(self._loader.config):
+            log.warning(warning)
         size = self.packing.trajectories
         epochs = self.steps * size / len(self._rows)
         log.info(f"Fine-tuning on {len(self._rows):,} rows: {self.steps:,} steps of {size:,}, or {epochs:.2f} epochs.")

@@ -32,6 +32,9 @@ LAST_TURN = "^user Q$\n^assistant A$\n^user R$\n^assistant [B$]"
             {"instruction": "Q", "input": "I", "output": 5.0, "system": "S"},
             "^system S$\n^user Q\n\nI$\n^assistant [5$]",
         ),
+        ({"instruction": "Q", "context": "C", "response": "A"}, ONE_TURN.replace("Q", "Q\n\nC")),
+        ({"instruction": "R", "input": "", "output": "B", "history": [["Q", "A"]]}, LAST_TURN),
+        ({"question": "Q", "reasoning": "so", "answer": "A"}, ONE_TURN.replace("[", "[<think>\nso\n</think>\n\n")),
         ({"prompt": "Q", "completion": {"role": "cook"}}, '^user Q$\n^assistant [{"role": "cook"}$]'),
     ],
 )

@@ -1,12 +1,17 @@
 """Which tokens are in the loss, under templates of each kind."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.config import DataConfig
+from jaxrl.data.supervised.turns import TurnMarker
+from jaxrl.data.supervised.types import Conversation
 from jaxrl.errors import UserError
+from jaxrl.trainer.stop_tokens import find_stop_tokens
 from tests.data.supervised.marking import CHATML, chat, load, marked
 from tests.rollout.chatting import TEMPLATE, deepseek, make_tokenizer
 
@@ -114,3 +119,49 @@ def test_the_prompt_settings_apply_once_and_a_prefill_is_not_learned():
 
 def test_a_bos_token_comes_once_and_shifts_no_mask():
     assert marked([{"messages": chat("Q", "A")}], "<|bos|><|bos|>" + CHATML) == ["<|bos|>^user Q$\n^assistant [A$]"]
+
+
+def test_the_prompt_keeps_its_own_tokens_where_one_would_span_its_end():
+    tokenizer = make_tokenizer(None)
+    tokenizer.add_tokens([" yes"])
+    rows = [{"prompt": "Say yes: ", "completion": "yes yes"}]
+    source, maker = load(rows, tokenizer=tokenizer, chat=False)
+    ((tokens, trained),) = maker.make(source, [0])[0].sequences
+    assert tokens[~trained].tolist() == tokenizer.encode("Say yes: ")
+    assert tokens[trained].tolist() == tokenizer.encode("yes yes<|eot_id|>")
+
+
+def test_many_sequences_in_a_row_get_a_warning(caplog):
+    assert len(marked([{"messages": chat(*["Q", "<think>so</think>A"] * 3)}], TEMPLATE)) == 3
+    assert re.search(r"is 3\.0 sequences.*data\.chat_template", caplog.text)
+
+
+HARMONY = "<|channel|>analysis<|message|>so<|end|><|start|>assistant<|channel|>final<|message|>A"
+GEMMA = "<|channel>thought\nso\n<channel|>A"
+
+
+@pytest.mark.parametrize(
+    ("family", "thinking", "turn", "wanted"),
+    [
+        ("gptoss", True, HARMONY, HARMONY + "<|return|>"),
+        ("gptoss", True, "<think>so</think>A", HARMONY + "<|return|>"),
+        ("gemma4", True, GEMMA, GEMMA + "<turn|>"),
+        ("gemma4", True, "<think>so</think>A", GEMMA + "<turn|>"),
+        ("gemma4", False, "<think>so</think>A", "A<turn|>"),
+        ("qwen3", True, HARMONY, "<think>\nso\n</think>\n\nA<|im_end|>"),
+        ("glm4moe", True, "A", "\n<think></think>\nA<|user|>"),
+        ("glm4moe", True, CALL, "</tool_call><|observation|>"),
+    ],
+)
+def test_published_templates_get_their_own_marks_and_end_tokens(family, thinking, turn, wanted, shared_data):
+    file = shared_data / "chat_templates" / f"{family}.jinja"
+    if not file.exists():
+        pytest.skip(f"{file.name} is not in ../shared/data/chat_templates")
+    source = file.read_text()
+    tokenizer = make_tokenizer(source, sorted(set(re.findall(r"<\|\w+\|?>|<\w+\|>", source))))
+    tokenizer.eos_token = "<|return|>" if family == "gptoss" else "<|eot_id|>"
+    data = DataConfig(template_args={"enable_thinking": thinking})
+    marker = TurnMarker(data, tokenizer, find_stop_tokens(tokenizer, len(tokenizer), [], [data], []))
+    texts = marker.mark(Conversation(chat("Q", turn, "R", turn), [], [1] if turn is CALL else [1, 3]), "a row")
+    turns = [each.text[start:end] for each in texts for start, end in each.trained]
+    assert turns[0].endswith(wanted) if turn is CALL else turns == [wanted] * 2
