@@ -15,11 +15,11 @@ from jaxrl.errors import UserError, naming
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.transformer import Transformer
 from jaxrl.planning import shapes
-from jaxrl.planning.footprint import Footprint, Parts
+from jaxrl.planning.footprint import Parts
 from jaxrl.planning.hardware import Hardware
-from jaxrl.planning.sampler_size import least_cache_bytes, sampler_memory, sequence_bytes
+from jaxrl.planning.sampler_size import least_cache_bytes, sequence_bytes
 from jaxrl.planning.search import LEAST_SPEEDUP, changed, on_abstract_mesh
-from jaxrl.planning.server_size import server_spec
+from jaxrl.planning.server_size import server_memory, server_spec
 from jaxrl.planning.speed import decode_seconds, prefill_seconds
 from jaxrl.rollout.limits import limits
 from jaxrl.samplers.embedded.spec import SamplerSpec
@@ -112,17 +112,15 @@ class Servers:
         config = server_config(self.config, mesh)
         stored = on_abstract_mesh(self._model, config.mesh, hardware, self._model.arch.dimensions().items())
         spec = server_spec(config, stored, self._longest, (), hardware.capacity)
-        sampling, _ = sampler_memory(stored, spec)
-        # New weights arrive split over all chips, while the cache is freed.
-        arriving = Footprint(stored, stored.layout)
-        loading = sampling | {"kv_cache": 0, "new_weights": arriving.stored * arriving.itemsize}
+        phases = server_memory(stored, spec)
+        sampling = phases["rollout"]
         optional = 0 if config.rollout.cache_gib else sampling["kv_cache"] - least_cache_bytes(stored, spec)
         return Server(
             mesh=mesh,
             model=sampling_model(stored, spec.shard_weights),
             spec=spec,
-            phases={"rollout": sampling, "weight_sync": loading},
-            least_peak=max(sum(sampling.values()) - optional, sum(loading.values())),
+            phases=phases,
+            least_peak=max(sum(sampling.values()) - optional, sum(phases["weight_sync"].values())),
             sequence_bytes=sequence_bytes(stored, spec, self._mean_length),
         )
 

@@ -5,6 +5,7 @@ import dataclasses
 from jaxrl.config import Config
 from jaxrl.models.transformer import Transformer
 from jaxrl.planning.estimate import usable_memory
+from jaxrl.planning.footprint import Footprint, Parts
 from jaxrl.planning.sampler_size import sampler_memory, sampler_spec
 from jaxrl.samplers.embedded.spec import SamplerSpec
 from jaxrl.telemetry.chips import GIB
@@ -23,3 +24,11 @@ def server_spec(
         least, _ = sampler_memory(model, sampler_spec(busy, model, longest_sequence, stop_tokens, room=0))
         room = sum(least.values()) + _CPU_CACHE / model.layout.mesh.size
     return sampler_spec(busy, model, longest_sequence, stop_tokens, room)
+
+
+def server_memory(model: Transformer, spec: SamplerSpec) -> dict[str, Parts]:
+    """The bytes on one device, by phase. New weights arrive split over all devices, while the cache is freed."""
+    sampling, _ = sampler_memory(model, spec)
+    arriving = Footprint(model, model.layout)
+    loading = sampling | {"kv_cache": 0, "new_weights": arriving.stored * arriving.itemsize}
+    return {"rollout": sampling, "weight_sync": loading}

@@ -21,14 +21,21 @@ class Address:
 
     def bind(self) -> socket.socket:
         """Takes the port, so that a mistake shows before the weights load. Connections are refused until it listens."""
+        if self.list_file:
+            epath.Path(self.list_file).expanduser().parent.mkdir(parents=True, exist_ok=True)
         taken = socket.socket(socket.AF_INET6 if ":" in self.host else socket.AF_INET)
         try:
             taken.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             taken.bind((self.host, self.port))
+            taken.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or another that is loading could bind it too
         except (OSError, OverflowError) as error:
             taken.close()
             raise UserError(f"Cannot listen on {self.host}, port {self.port}: {error}") from None
         return taken
+
+    def listen(self, bound: socket.socket) -> None:
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for an earlier server's closing connections
+        bound.listen()
 
     def url_of(self, bound: socket.socket) -> str:
         name = self.advertise or (socket.getfqdn() if ip_of(bound).is_unspecified else self.host)
@@ -41,7 +48,6 @@ class Address:
             yield
             return
         file = epath.Path(self.list_file).expanduser()
-        file.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(file, f"{url}\n".encode())
         try:
             yield

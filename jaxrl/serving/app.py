@@ -19,7 +19,7 @@ def most_body_bytes(longest_sequence: int) -> int:
     return max(_LEAST_BODY_LIMIT, _BYTES_PER_TOKEN * longest_sequence)
 
 
-def build_app(service: Service, chats: Chats, base: BaseModel, name: str, access: Access) -> web.Application:
+def build_app(service: Service, chats: Chats, fleet: FleetRoutes, name: str, access: Access) -> web.Application:
     async def health(_: web.Request) -> web.Response:
         state = {"requests": access.held.total(), "pages_in_use": service.sampler.pages_in_use}
         return web.json_response(state | {"weight_version": service.version})
@@ -28,11 +28,11 @@ def build_app(service: Service, chats: Chats, base: BaseModel, name: str, access
     app = make_app(lambda key: chats.answer if access.may_chat(key) else None, name, limit)
     app.middlewares.append(access.guard)
     app.router.add_get(HEALTH_ROUTE, health)
-    app.add_routes(FleetRoutes(service, _describe(service, base, access)).table())
+    app.add_routes(fleet.table())
     return app
 
 
-def _describe(service: Service, base: BaseModel, access: Access) -> dict[str, object]:
+def describe(service: Service, base: BaseModel, access: Access) -> dict[str, object]:
     """What a trainer checks before it uses this server."""
     spec = service.spec
     folder = base.pretrained.folder

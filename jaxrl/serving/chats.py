@@ -19,6 +19,7 @@ from jaxrl.rollout import chat_requests
 from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.endpoint.protocol import ApiError, ChatRequest, Completion
 from jaxrl.rollout.endpoint.routes import ShowDraft
+from jaxrl.samplers.embedded.sampler import Pending
 from jaxrl.samplers.stop_strings import find_stop_string
 from jaxrl.samplers.types import Sampling, Sequence
 from jaxrl.serving.drafts import GrowingText, draft_of
@@ -26,6 +27,7 @@ from jaxrl.serving.service import Service
 from jaxrl.trainer.base_model import BaseModel
 
 ShowTokens = Callable[[np.ndarray], Awaitable[None]]
+Start = Callable[..., Pending]  # `EmbeddedSampler.start`, with a request's key
 
 
 class Chats:
@@ -50,11 +52,12 @@ class Chats:
             raise chat_requests.context_exceeded(limit, len(prompt), "--context-length")
         sampling = chat_requests.sampling_for(request, self._defaults, limit - len(prompt))
         show_tokens = partial(self._show, show, request, prompt, GrowingText(self._text_of)) if show else None
-        # A conversation is known by its start, so that its later turns go to the data shard that has its pages.
-        first_answer = next((i for i, message in enumerate(messages) if message["role"] == "assistant"), None)
-        conversation = zlib.crc32(json.dumps([tools, messages[:first_answer]]).encode())
-        key = (conversation, secrets.randbits(63) if request.seed is None else request.seed)
-        sequence = await self._sample(prompt, sampling, key, first_answer is not None, show_tokens)
+        key = (_digest(messages, tools), secrets.randbits(63) if request.seed is None else request.seed)
+        # The request before it in the conversation went to the data shard that now has its pages.
+        answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        follows = (_digest(messages[: answers[-1]], tools),) if answers else None
+        start = partial(self._service.sampler.start, key=key, follows=follows)
+        sequence = await self._sample(start, prompt, sampling, show_tokens)
         return chat_requests.completion_of(sequence, self.chat, tools, request)
 
     def _read(self, request: ChatRequest) -> tuple[list[Message], list[ToolSchema], np.ndarray]:
@@ -72,15 +75,13 @@ class Chats:
         so_far.extend(tokens)
         await show(draft_of(so_far.text, prompt, request, self.chat))
 
-    async def _sample(
-        self, prompt: np.ndarray, sampling: Sampling, key: tuple[int, ...], is_later_turn: bool, show: ShowTokens | None
-    ) -> Sequence:
+    async def _sample(self, start: Start, prompt: np.ndarray, sampling: Sampling, show: ShowTokens | None) -> Sequence:
         """Samples a whole response. If new weights interrupt it, it carries on under them."""
         response = np.zeros(0, np.int32)
         while True:
             checked = len(response)
             rest = dataclasses.replace(sampling, max_new_tokens=sampling.max_new_tokens - checked)
-            piece = await self._sample_piece(np.concatenate([prompt, response]), rest, key, is_later_turn, show)
+            piece = await self._sample_piece(start, np.concatenate([prompt, response]), rest, show)
             response = np.concatenate([response, piece.response])
             # Only the text matters to a chat, so the other arrays stay those of the last piece.
             whole = dataclasses.replace(piece, prompt=prompt, response=response)
@@ -91,13 +92,11 @@ class Chats:
                 return whole
 
     async def _sample_piece(
-        self, prompt: np.ndarray, sampling: Sampling, key: tuple[int, ...], is_later_turn: bool, show: ShowTokens | None
+        self, start: Start, prompt: np.ndarray, sampling: Sampling, show: ShowTokens | None
     ) -> Sequence:
         bursts: asyncio.Queue[np.ndarray | None] = asyncio.Queue()
         await self._service.until_ready()
-        pending = self._service.sampler.start(
-            prompt, sampling, key, is_later_turn=is_later_turn, on_tokens=bursts.put_nowait if show else None
-        )
+        pending = start(prompt, sampling, on_tokens=bursts.put_nowait if show else None)
         pending.result.add_done_callback(lambda _: bursts.put_nowait(None))
         try:
             while show and (tokens := await bursts.get()) is not None:
@@ -105,3 +104,7 @@ class Chats:
             return await self._service.result_of(pending)
         finally:
             pending.result.cancel()  # if the client has left
+
+
+def _digest(messages: list[Message], tools: list[ToolSchema]) -> int:
+    return zlib.crc32(json.dumps([tools, messages]).encode())

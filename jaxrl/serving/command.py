@@ -11,20 +11,23 @@ from jaxrl.errors import Stopped, UserError
 from jaxrl.files import raise_open_file_limit
 from jaxrl.hosts.commands import Hosts, join
 from jaxrl.hosts.process import configure_process
+from jaxrl.models.transformer import Transformer
 from jaxrl.planning.estimate import device_capacity
-from jaxrl.planning.server_size import server_spec
+from jaxrl.planning.server_size import server_memory, server_spec
 from jaxrl.rollout.endpoint.server import BACKLOG
 from jaxrl.runs import checkpoints, resume
 from jaxrl.samplers.embedded.spec import SamplerSpec
+from jaxrl.samplers.embedded.weights import sampling_model
 from jaxrl.secrets import API_KEY_VARIABLE
 from jaxrl.serving.access import Access
 from jaxrl.serving.address import Address, ip_of
-from jaxrl.serving.app import build_app, most_body_bytes
+from jaxrl.serving.app import build_app, describe, most_body_bytes
 from jaxrl.serving.chats import Chats
+from jaxrl.serving.fleet_routes import FleetRoutes
 from jaxrl.serving.service import Service
 from jaxrl.serving.target import Target
 from jaxrl.serving.worker import ServingWorker, merged_model
-from jaxrl.trainer.announcements import announce_model
+from jaxrl.telemetry.chips import GIB
 from jaxrl.trainer.base_model import BaseModel
 
 log = logging.getLogger("jaxrl")
@@ -40,23 +43,29 @@ def serve(target: Target, address: Address, context_length: int | None, max_requ
     config = target.config
     base = BaseModel(config)
     # A preempted slice comes back with empty disks, but its trainer's bucket keeps the compiled programs.
-    configure_process(config.run_dir if "://" in config.run_dir else None)
+    configure_process(target.bucket)
     with join(config.hosts, lambda: ServingWorker(base)) as hosts, ExitStack() as cleanup:
         if not hosts.is_leader:
             return
         bound = cleanup.enter_context(address.bind())
         spec = _check_and_size(target, base, context_length)
         service = Service(hosts.worker, spec)
-        slots = spec.slots * base.model.layout.shards("tokens")
+        slots = spec.slots * sampling_model(base.model, spec.shard_weights).layout.shards("tokens")
         access = Access(ip_of(bound).is_loopback, max_requests or max(_LEAST_REQUESTS, _REQUESTS_PER_SLOT * slots))
         chats = Chats(service, base)
         _announce(target, base, spec, access, chats)
-        app = build_app(service, chats, base, target.name, access)
-        asyncio.run(_run(hosts, service, target, app, address, bound))
+        fleet = FleetRoutes(service, describe(service, base, access))
+        app = build_app(service, chats, fleet, target.name, access)
+        asyncio.run(_run(hosts, service, fleet, target, app, address, bound))
 
 
 def _check_and_size(target: Target, base: BaseModel, context_length: int | None) -> SamplerSpec:
-    base.check()
+    try:
+        base.check()
+    except UserError as error:
+        if not target.checkpoint:
+            raise
+        raise UserError(f"{target.checkpoint} needs its base model, which --config.model.path names: {error}") from None
     if checkpoint := target.checkpoint:
         description = resume.describe_run(target.config, base.pretrained.fingerprint(), "")
         resume.check_weights(checkpoints.read_record(checkpoint), description, checkpoint)
@@ -67,9 +76,26 @@ def _check_and_size(target: Target, base: BaseModel, context_length: int | None)
     return server_spec(target.config, merged_model(base), longest, base.stop_tokens, device_capacity())
 
 
+def _warn_if_too_large(model: Transformer, spec: SamplerSpec) -> None:
+    capacity = device_capacity()
+    peak = max(sum(parts.values()) for parts in server_memory(model, spec).values())
+    if capacity and peak > capacity:
+        log.warning(
+            "This server will probably run out of memory: a device needs about %.1f GiB, and has %.1f. Set "
+            "model.dtype=bfloat16 or rollout.shard_weights, lower --context-length, or use more devices.",
+            peak / GIB,
+            capacity / GIB,
+        )
+
+
 def _announce(target: Target, base: BaseModel, spec: SamplerSpec, access: Access, chats: Chats) -> None:
-    announce_model(target.config.model, base.model)
-    log.info("Weights: %s.", target.checkpoint or target.config.model.path)
+    model = merged_model(base)
+    layout = model.layout
+    weights = target.checkpoint or target.config.model.path
+    log.info(
+        "Model: %s (%s, %s), on %d x %s.", weights, model.arch.family, layout.dtype, layout.mesh.size, layout.platform
+    )
+    _warn_if_too_large(model, spec)
     log.info("Each data shard has %d slots and a cache of %s tokens.", spec.slots, f"{spec.pages * spec.page_size:,}")
     log.info(
         "Limits: %s tokens in a sequence, %s bytes in a request, and %s requests at once.",
@@ -87,6 +113,7 @@ def _announce(target: Target, base: BaseModel, spec: SamplerSpec, access: Access
 async def _run(
     hosts: Hosts[ServingWorker],
     service: Service,
+    fleet: FleetRoutes,
     target: Target,
     app: web.Application,
     address: Address,
@@ -101,12 +128,14 @@ async def _run(
     url = address.url_of(bound)
     with hosts.catching_stop_signals():
         try:
+            address.listen(bound)
             await web.SockSite(runner, bound, backlog=BACKLOG).start()
             with address.listed(url):
                 log.info("Serving %s at %s/v1.", target.name, url)
                 print(url, flush=True)
                 while not hosts.stop_signal and not service.failure:
                     await asyncio.sleep(0.1)
+                await fleet.stop()  # while it is still listed, or the trainer would not read the replies
         finally:
             await service.close()
             await runner.cleanup()

@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from aiohttp import web
 
 from jaxrl.rollout.endpoint.protocol import ApiError, Json
 from jaxrl.rollout.endpoint.routes import read_json
 from jaxrl.samplers.embedded.sampler import Pending
 from jaxrl.samplers.types import Sequence
-from jaxrl.serving.generate_request import read_generate
+from jaxrl.serving.generate_request import GenerateRequest, read_generate
 from jaxrl.serving.service import Service
 from jaxrl_sglang import PROTOCOL, VERSION_PREFIX
 from jaxrl_sglang.store import StoreError, token_seen
@@ -22,6 +23,8 @@ from jaxrl_sglang.store import StoreError, token_seen
 GENERATE_ROUTE = "/generate"
 
 _SECONDS_TO_FLUSH = 0.5
+_SECONDS_TO_HAND_BACK = 20.0  # A preemption gives 30 seconds' notice.
+_QUIET_SECONDS = 1.0
 
 
 class FleetRoutes:
@@ -31,7 +34,9 @@ class FleetRoutes:
         self._service = service
         self._description = description
         self._boot = secrets.token_hex(8)
-        self._running: dict[Pending, object] = {}  # each with its request's id
+        self._running: dict[str, Pending] = {}  # by the request's id
+        self._handed_back: asyncio.Event | None = None  # once the server is stopping
+        self._asked_again = 0
 
     def table(self) -> list[web.RouteDef]:
         return [
@@ -47,6 +52,22 @@ class FleetRoutes:
             web.post("/resume_memory_occupation", _nothing_to_do),
         ]
 
+    async def stop(self) -> None:
+        """Closes the service, which returns each running request's tokens, and waits while the trainer reads them.
+
+        The trainer asks again for each response that it has read. It gets no answer yet: at the first refusal, it
+        would drop this server, and with it the replies that it has not read.
+        """
+        self._handed_back = asyncio.Event()
+        seen = None if self._running else 0
+        await self._service.close()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECONDS_TO_HAND_BACK):
+                while self._running or seen != self._asked_again:
+                    seen = self._asked_again
+                    await asyncio.sleep(_QUIET_SECONDS)
+        self._handed_back.set()
+
     async def _state(self, _: web.Request) -> web.Response:
         return web.json_response({"protocol": PROTOCOL, "boot": self._boot, "ready": True})
 
@@ -58,22 +79,27 @@ class FleetRoutes:
         service = self._service
         body = await _body(request)
         asked = read_generate(body, service.spec)
+        if self._handed_back:
+            self._asked_again += 1
+            await self._handed_back.wait()
         await service.until_ready()
+        request_id = str(body.get("rid") or secrets.token_hex(8))
+        if request_id in self._running:
+            raise ApiError("A request with this `rid` is already running.")
         version = service.version
-        pending = service.sampler.start(
-            asked.prompt, asked.sampling, asked.key, is_later_turn=True, stop_tokens=asked.stop_tokens
+        pending = self._running[request_id] = service.sampler.start(
+            asked.prompt, asked.sampling, asked.key, follows=asked.key[:-1], stop_tokens=asked.stop_tokens
         )
-        self._running[pending] = body.get("rid")
         try:
             sequence = await service.result_of(pending)
         finally:
-            del self._running[pending]
-        return web.json_response(_answer(sequence, version, asked.routes_from))
+            del self._running[request_id]
+        return web.json_response(_answer(sequence, version, asked))
 
     async def _abort(self, request: web.Request) -> web.Response:
         body = await _body(request)
-        for pending, request_id in self._running.items():
-            if body.get("abort_all") or (request_id and request_id == body.get("rid")):
+        for request_id in self._running if body.get("abort_all") else [str(body.get("rid"))]:
+            if pending := self._running.get(request_id):
                 self._service.sampler.abort(pending)
         return web.json_response(None)
 
@@ -111,14 +137,21 @@ async def _body(request: web.Request) -> dict[str, Any]:
     return body
 
 
-def _answer(sequence: Sequence, version: str, routes_from: int | None) -> Json:
+def _answer(sequence: Sequence, version: str, asked: GenerateRequest) -> Json:
+    meta: Json = {"finish_reason": {"type": sequence.finish_reason}, "weight_version": version}
+    if asked.routes_from is not None and sequence.routes is not None:
+        meta["routed_experts"] = _base64(sequence.routes[asked.routes_from :])
+    if asked.takes_arrays:  # Lists take milliseconds for each response, and a sync ends thousands at once.
+        arrays = {
+            "tokens": _base64(sequence.response.astype("<i4")),
+            "logprobs": _base64(sequence.logprobs.astype("<f4")),
+        }
+        return {"jaxrl_arrays": arrays, "meta_info": meta}
     tokens = sequence.response.tolist()
     logprobs = [value if math.isfinite(value) else None for value in sequence.logprobs.tolist()]
-    meta: Json = {
-        "finish_reason": {"type": sequence.finish_reason},
-        "output_token_logprobs": [(logprob, token, None) for logprob, token in zip(logprobs, tokens, strict=True)],
-        "weight_version": version,
-    }
-    if routes_from is not None and sequence.routes is not None:
-        meta["routed_experts"] = base64.b64encode(sequence.routes[routes_from:].tobytes()).decode()
+    meta["output_token_logprobs"] = [(logprob, token, None) for logprob, token in zip(logprobs, tokens, strict=True)]
     return {"output_ids": tokens, "meta_info": meta}
+
+
+def _base64(values: np.ndarray) -> str:
+    return base64.b64encode(values.tobytes()).decode()

@@ -21,6 +21,7 @@ class GenerateRequest:
     stop_tokens: tuple[int, ...]
     key: tuple[int, ...]
     routes_from: int | None  # the first position whose routes are wanted
+    takes_arrays: bool  # in base64, in place of SGLang's lists
 
 
 def read_generate(body: Json, spec: SamplerSpec) -> GenerateRequest:
@@ -47,7 +48,9 @@ def read_generate(body: Json, spec: SamplerSpec) -> GenerateRequest:
             raise ApiError("Returning routes needs a server started with --config.algorithm.routing_replay.")
         routes_from = _number(body, "routed_experts_start_len", int, 0, 0, len(prompt))
     key = tuple(_whole_numbers(body, "jaxrl_key")) or (secrets.randbits(63), 0)
-    return GenerateRequest(np.array(prompt, np.int32), sampling, stop_tokens, key, routes_from)
+    return GenerateRequest(
+        np.array(prompt, np.int32), sampling, stop_tokens, key, routes_from, bool(body.get("jaxrl_arrays"))
+    )
 
 
 def _whole_numbers(given: Json, name: str) -> list[int]:

@@ -29,6 +29,7 @@ class Target:
     config: Config
     checkpoint: epath.Path | None  # with the trained weights; the others are those of `model.path`
     longest_sequence: int | None  # of the recipe's run, if there is a recipe
+    bucket: str | None  # that run's folder, if it is in one
 
 
 def find_target(run_or_model: str | None, recipe: str | None, overrides: Sequence[str]) -> Target:
@@ -38,6 +39,8 @@ def find_target(run_or_model: str | None, recipe: str | None, overrides: Sequenc
     config = read_config(recipe, ()) if recipe else Config()
     if not isinstance(config, Config):
         raise UserError(f"This command is for language models, and {recipe} is an Atari config.")
+    if config.sft.enabled:
+        raise UserError(f"{recipe} fine-tunes, and so needs no server. To serve what it has trained, name its run.")
     checkpoint = None
     if run_or_model:
         config.model.init_from = ""
@@ -56,7 +59,14 @@ def find_target(run_or_model: str | None, recipe: str | None, overrides: Sequenc
         config.model.lora_rank = 0  # A new adapter changes nothing, and one in `model.path` is then merged.
         config.model.lora_modules = ()
     longest = limits(config, most_prompt_tokens(config), evaluating=True).sequence if recipe else None
-    return Target(run_or_model or config.model.path, config, checkpoint, longest)
+    bucket = config.run_dir if "://" in config.run_dir else None
+    # A server has no use for the run's other models.
+    config.distill.teacher = ""
+    config.kl.reference = ""
+    config.critic.enabled = False
+    if run_or_model:  # How the base model is read depends on what the run in this folder began with.
+        config.run_dir = str(checkpoint.parent.parent) if checkpoint else run_or_model
+    return Target(run_or_model or config.model.path, config, checkpoint, longest, bucket)
 
 
 def _is_run(path: str) -> bool:

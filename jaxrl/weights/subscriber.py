@@ -12,7 +12,8 @@ from jaxrl_sglang.store import Array, Box, Reader, Store, StoreError
 class Subscriber:
     """Keeps this host's part of the last version that it read, for the next delta to apply to.
 
-    The hosts split each weight as a trainer's do to write it, so that they read whole chunks, and each byte once.
+    The hosts split each weight as a trainer's do to write it, so they read each byte once if they have no more devices
+    than the trainer. With more, their parts are smaller than its chunks, and several hosts read each chunk.
     """
 
     def __init__(self, model: Transformer) -> None:

@@ -211,7 +211,7 @@ def test_what_stays_on_the_devices_is_what_the_trainer_allocates(tmp_path, setti
     resident = parts["weights"] + parts["optimizer"] + parts["frozen_weights"]
     assert resident == pytest.approx(size((state, frozen, describe_auxiliary(model, config))), abs=8)
     devices = Devices(model, spec)
-    devices.load(weights.zeros(state.params | frozen))
+    devices.load(lambda: weights.zeros(state.params | frozen))
     assert (parts["sampler_weights"], parts["kv_cache"]) == (size(devices.weights), size(devices.cache))
 
 

@@ -9,6 +9,8 @@ import signal
 import numpy as np
 import pytest
 
+from jaxrl.samplers.fleet.server import Request, Server, ServerFault, open_session
+from jaxrl.samplers.types import Sampling
 from jaxrl.secrets import API_KEY_VARIABLE
 from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang import ADMIN_KEY_VARIABLE
@@ -159,7 +161,18 @@ def test_a_stream_shows_nothing_of_a_stop_string(server, weights, stop):
     assert chunks[-1].choices[0].finish_reason == "stop"
 
 
-def test_a_client_that_leaves_frees_its_pages_and_its_place(server, weights):
+def test_clients_that_leave_free_their_pages(server, weights):
+    weights("scripted")
+    create = client_of(server).chat.completions.create
+    streams = [create(**asking(f"{i}", stream=True)) for i in range(4)]
+    assert health(server)["pages_in_use"] > 0
+    for stream in streams:
+        stream.close()
+    create(**asking("Count.", max_tokens=64))  # By themselves, they would go on for thirty times as long.
+    assert (health(server)["requests"], health(server)["pages_in_use"]) == (0, 0)
+
+
+def test_a_full_server_refuses_more_chats_until_some_leave(server, weights):
     weights("scripted")
 
     async def leave():
@@ -179,14 +192,16 @@ def test_a_client_that_leaves_frees_its_pages_and_its_place(server, weights):
     wait_for(server, requests=0, pages_in_use=0)
 
 
-def test_an_answer_carries_on_when_new_weights_come(server, weights):
+def test_an_answer_carries_on_under_new_weights(server, weights):
     weights("scripted")
-    stream = iter(client_of(server).chat.completions.create(**asking("Count.", max_tokens=400, stream=True)))
-    text = next(stream).choices[0].delta.content
-    weights("scripted")
-    assert health(server)["requests"] == 1, "the load must have met it"
-    text += "".join(chunk.choices[0].delta.content or "" for chunk in stream)
-    assert text == "0123~" * 80
+    with client_of(server).chat.completions.create(**asking("Count.", temperature=0, stream=True)) as stream:
+        weights("random")
+        text = ""
+        for chunk in stream:
+            text += chunk.choices[0].delta.content or ""
+            if text.strip("0123~"):
+                break
+    assert text.startswith("0123~" * 6) and text.strip("0123~"), "first as scripted, and then not"
 
 
 def test_the_manuals_client_prints_the_answer(server, weights, tmp_path, monkeypatch, capsys):
@@ -200,6 +215,9 @@ def test_the_manuals_client_prints_the_answer(server, weights, tmp_path, monkeyp
 
 def test_keys_and_limits(server):
     client = client_of(server)
+    assert client.chat.completions.create(**asking("Hi", max_tokens=2, top_p=1e-50)).choices
+    for stop in ("\ud83d", ["x"] * 65):
+        assert server.post("v1/chat/completions", asking("Hi", stop=stop))[0] == 400
     assert [model.id for model in client.models.list()] == [str(server.model)]
     assert client_of(server, key=servers.KEY).models.list().data
     with pytest.raises(openai.AuthenticationError):
@@ -243,21 +261,28 @@ def test_a_request_has_stop_tokens_of_its_own(server, weights, tokenizer):
     assert len(text("^", ignore_eos=True)) == 6
 
 
-def test_a_stop_signal_returns_what_has_been_sampled(server, weights, tokenizer):
+def test_a_stop_signal_hands_back_what_has_been_sampled(server, weights, tokenizer, monkeypatch):
     """It comes last, since it stops the shared server."""
+    monkeypatch.setenv(ADMIN_KEY_VARIABLE, servers.KEY)
     weights("scripted")
 
     async def stop():
-        body = {"input_ids": tokenizer.encode("~")}
-        asked = [asyncio.create_task(asyncio.to_thread(server.post, "generate", body)) for _ in range(4)]
-        while health(server)["pages_in_use"] < 16:
-            await asyncio.sleep(0.001)
-        server.process.send_signal(signal.SIGTERM)
-        return await asyncio.gather(*asked)
+        async with open_session() as session:
+            client = Server(server.url, session, 120)
+            request = Request(tokenizer.encode("~"), Sampling(2000), ())
+            asked = [asyncio.create_task(client.generate(request)) for _ in range(40)]
+            while health(server)["requests"] < 40 or health(server)["pages_in_use"] < 64:
+                await asyncio.sleep(0.01)
+            server.process.send_signal(signal.SIGTERM)
+            replies = await asyncio.gather(*asked)
+            assert listed.exists() and await client.boot(10), "or the trainer would drop it, and unread replies"
+            with pytest.raises(ServerFault, match="stopping"):
+                await client.generate(request)
+            return replies
 
-    answers = [answer for status, answer in asyncio.run(stop()) if status == 200]
-    assert {answer["meta_info"]["finish_reason"]["type"] for answer in answers} == {"abort"}
-    assert any(tokenizer.decode(answer["output_ids"]).startswith("0123~0123~") for answer in answers)
+    listed = server.model.parent / "servers" / "node.txt"
+    texts = [tokenizer.decode(reply.tokens) for reply in asyncio.run(stop())]
+    assert all(("0123~" * 400).startswith(text) for text in texts) and 30 < max(map(len, texts)) < 2000
     assert server.process.wait(60) == 128 + signal.SIGTERM
     assert "Traceback" not in server.log.read_text()
-    assert not (server.model.parent / "servers" / "node.txt").exists()
+    assert not listed.exists()

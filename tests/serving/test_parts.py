@@ -1,7 +1,6 @@
 """The parts of `jaxrl serve` that need no server."""
 
 import asyncio
-import socket
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from jaxrl.planning.server_size import server_spec
 from jaxrl.samplers.types import Sampling
 from jaxrl.secrets import API_KEY_VARIABLE
 from jaxrl.serving.access import Access
+from jaxrl.serving.address import Address
 from jaxrl.serving.drafts import GrowingText
 from jaxrl.serving.service import Service
 from jaxrl.serving.target import find_target
@@ -93,5 +93,6 @@ def test_mistakes_are_refused_before_any_weight_is_read(tiny_folder, tmp_path, c
     assert "is not a folder" in refusal(tmp_path / "missing", "--port=0")
     assert "exceeds the model's 2048 positions" in refusal(tiny_folder, "--port=0", "--context-length=4096")
     assert "Atari" in refusal("--config=appo_latency")
-    with socket.create_server(("127.0.0.1", 0)) as taken:
+    assert "name its run" in refusal("--config=sft")
+    with Address("127.0.0.1", 0, None, None).bind() as taken:  # by a server that is still loading
         assert "Cannot listen on 127.0.0.1" in refusal(tiny_folder, f"--port={taken.getsockname()[1]}")

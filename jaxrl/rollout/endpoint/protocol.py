@@ -1,6 +1,7 @@
 """Reads a request for a chat completion, and writes the answer, its stream and its errors."""
 
 import math
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -27,6 +28,9 @@ _NEUTRAL: Json = {
     "modalities": ["text"],
     "response_format": {"type": "text"},
 }
+# They are searched for after every burst, while the devices wait.
+_MOST_STOP_STRINGS = 64
+_LONGEST_STOP_STRING = 1024
 
 
 class ApiError(Exception):
@@ -178,4 +182,8 @@ def _stop_strings(stop: Any) -> tuple[str, ...]:
     strings = stop if isinstance(stop, list) else [stop]
     if not all(isinstance(string, str) and string for string in strings):
         raise ApiError(f"`stop` takes a string or a list of strings, none of them empty; got {stop!r:.80}.", "stop")
+    if len(strings) > _MOST_STOP_STRINGS or any(len(string) > _LONGEST_STOP_STRING for string in strings):
+        raise ApiError(f"`stop` takes up to {_MOST_STOP_STRINGS} strings of {_LONGEST_STOP_STRING} characters.", "stop")
+    if re.search("[\ud800-\udfff]", "".join(strings)):
+        raise ApiError("`stop` has half of a character.", "stop")
     return tuple(strings)

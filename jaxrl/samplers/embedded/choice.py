@@ -57,7 +57,9 @@ def _draw_from_nucleus(
     def redraw(state: tuple[Array, Array, Bool[Array, " slots"]]) -> tuple[Array, Array, Bool[Array, " slots"]]:
         attempt, tokens, _ = state
         likelier = jnp.where(mass > _at(mass, tokens)[:, None], mass, 0)
-        rejected = (top_p < 1) & (likelier.sum(1) >= top_p * total)
+        ahead = likelier.sum(1)
+        # The likeliest token is always in it, even if `top_p` is so small that it has been rounded to 0.
+        rejected = (top_p < 1) & (ahead >= top_p * total) & (ahead > 0)
         fresh = jax.vmap(_draw)(jax.vmap(jax.random.fold_in, (0, None))(keys, attempt), likelier)
         return attempt + 1, jnp.where(rejected, fresh, tokens), rejected
 

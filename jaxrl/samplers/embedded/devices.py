@@ -48,15 +48,18 @@ class Devices:
         """The data shards that this host has a device of."""
         return self.model.layout.own_shards("tokens")
 
-    def load(self, params: Params) -> None:
-        """Copies the trainer's weights and empties the cache. The first call compiles every program."""
+    def load(self, read_weights: Callable[[], Params]) -> None:
+        """Copies the trainer's weights and empties the cache. The first call compiles every program.
+
+        A server's `read_weights` makes new arrays, which are gone again before the cache takes their room.
+        """
         self.release()
         if not self._compiled:
             lowered = {name: traced.lower() for name, traced in self.trace().items()}
             # Several hosts tune GPU kernels together, and so must compile in one order.
             with ThreadPoolExecutor(len(lowered) if jax.process_count() == 1 else 1) as threads:
                 self._compiled = dict(zip(lowered, threads.map(Lowered.compile, lowered.values()), strict=True))
-        self.weights = self._copier.copy(params)
+        self.weights = jax.block_until_ready(self._copier.copy(read_weights()))
         self.cache = self._empty_cache()
 
     def release(self) -> None:

@@ -56,7 +56,7 @@ class Engine:
     def restart(self, with_new_weights: bool) -> list[int]:
         """Forgets all requests and cached prefixes. Returns this host's shards."""
         if with_new_weights or self.devices.weights is None:
-            self.devices.load(self._policy())
+            self.devices.load(self._policy)
         self._schedulers = {shard: Scheduler(self.spec) for shard in self.devices.shards}
         self._generations = {}
         return self.devices.shards

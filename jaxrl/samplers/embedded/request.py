@@ -19,7 +19,7 @@ class Request:
     sampling: Sampling
     key: tuple[int, ...]  # see `Sampler.generate`
     version: int  # of the weights
-    is_later_turn: bool = False  # an earlier request of its episode may have left pages
+    follows: tuple[int, ...] | None = None  # the key, less its turn, of an earlier request that may have left it pages
     stop_tokens: tuple[int, ...] | None = None  # in place of the sampler's own
     streamed: bool = False  # its tokens are reported as they are sampled
 

@@ -38,8 +38,8 @@ class Router:
 
     def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            if request.is_later_turn and request.key[:-1] in self._shard_of_episode:
-                self._returning.append((self._shard_of_episode[request.key[:-1]], request))
+            if request.follows is not None and request.follows in self._shard_of_episode:
+                self._returning.append((self._shard_of_episode[request.follows], request))
             else:
                 self._queue.append(request)
 

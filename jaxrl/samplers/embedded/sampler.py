@@ -73,7 +73,7 @@ class EmbeddedSampler(Sampler):
         await self._engines.call(Engine.release)
 
     async def generate(self, prompt: np.ndarray, sampling: Sampling, key: tuple[int, ...]) -> Sequence:
-        return await self.start(prompt, sampling, key, is_later_turn=key[-1] > 0).result
+        return await self.start(prompt, sampling, key, follows=key[:-1] if key[-1] else None).result
 
     def start(
         self,
@@ -81,7 +81,7 @@ class EmbeddedSampler(Sampler):
         sampling: Sampling,
         key: tuple[int, ...],
         *,
-        is_later_turn: bool,
+        follows: tuple[int, ...] | None,
         stop_tokens: tuple[int, ...] | None = None,
         on_tokens: Callable[[np.ndarray], None] | None = None,
     ) -> Pending:
@@ -99,7 +99,7 @@ class EmbeddedSampler(Sampler):
             raise ValueError(f"a prompt has token ids outside the model's vocabulary of {self._spec.vocab}")
         number = next(self._numbers)
         tokens = np.asarray(prompt, np.int32)
-        request = Request(number, tokens, sampling, key, self._version, is_later_turn, stop_tokens, bool(on_tokens))
+        request = Request(number, tokens, sampling, key, self._version, follows, stop_tokens, bool(on_tokens))
         result = asyncio.get_running_loop().create_future()
         result.add_done_callback(lambda _: self._cancelled.add(number) if result.cancelled() else None)
         self._pending[number] = Pending(request, result, on_tokens)

@@ -133,6 +133,7 @@ class Server:
             "rid": request_id,
             "input_ids": request.tokens,
             "return_logprob": True,
+            "jaxrl_arrays": True,  # which `jaxrl serve` then sends, and SGLang ignores
             "sampling_params": {
                 "max_new_tokens": sampling.max_new_tokens,
                 "temperature": sampling.temperature,
@@ -158,13 +159,11 @@ class Server:
             raise
         with _parsing_answer("/generate"):
             meta = answer["meta_info"]
-            sampled = meta.get("output_token_logprobs") or []
-            logprobs = [entry[0] for entry in sampled]
-            tokens = [entry[1] for entry in sampled]
-            if None in logprobs:
+            tokens, logprobs = _sampled(answer)
+            if not np.isfinite(logprobs).all():
                 raise ServerFault("its log-probabilities are not numbers")
             routes = base64.b64decode(meta.get("routed_experts") or "")
-            return Reply(tokens, logprobs, routes, meta["weight_version"])
+            return Reply(tokens, logprobs.tolist(), routes, meta["weight_version"])
 
     async def _call(self, route: str, body: dict[str, object] | None = None, timeout: float | None = None) -> Any:
         """Posts `body`, or with none makes a GET request. Returns the answer's JSON, if it is that."""
@@ -191,6 +190,15 @@ class Server:
             )
         with _parsing_answer(name):
             return json.loads(content) if is_json else None
+
+
+def _sampled(answer: dict[str, Any]) -> tuple[list[int], np.ndarray]:
+    """The tokens in an answer of /generate, and their log-probabilities. One that is null becomes NaN."""
+    if arrays := answer.get("jaxrl_arrays"):
+        tokens = np.frombuffer(base64.b64decode(arrays["tokens"]), "<i4")
+        return tokens.tolist(), np.frombuffer(base64.b64decode(arrays["logprobs"]), "<f4")
+    entries = answer["meta_info"].get("output_token_logprobs") or []
+    return [entry[1] for entry in entries], np.array([entry[0] for entry in entries], float)
 
 
 @contextmanager

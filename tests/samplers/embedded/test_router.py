@@ -9,7 +9,10 @@ from jaxrl.samplers.types import Sampling
 
 def groups(count, size, turn=0):
     keys = [(group, sample, turn) for group in range(count) for sample in range(size)]
-    return [Request(1000 * turn + i, np.array([key[0]]), Sampling(1), key, 0, turn > 0) for i, key in enumerate(keys)]
+    return [
+        Request(1000 * turn + i, np.array([key[0]]), Sampling(1), key, 0, follows=key[:-1] if turn else None)
+        for i, key in enumerate(keys)
+    ]
 
 
 def test_groups_stay_whole_and_the_rest_wait_for_the_first_shard_with_room():
