@@ -79,6 +79,8 @@ class Pair:
         except (GaveUp, GcloudError):
             self._end(threads, fleet)  # The trainer's pod stays, as it does without a fleet, to be looked into.
             raise
+        except UserError as error:  # The run may well be going on.
+            raise UserError(f"{error} Its fleet stays too, and is billed.") from None
         say("The run has finished.")
         self._end(threads, [trainer.pod, *fleet])
 
@@ -87,9 +89,13 @@ class Pair:
         try:
             self._trainer.follow(request)
         except Cancelled:
-            if pod.name not in listed(pod.list_requests()):
+            request = listed(pod.list_requests()).get(pod.name)
+            if not request:
                 raise Stopped(f"{pod.name} was deleted.") from None
-            with suppress(GcloudError):  # It may still be in the queue.
+            if request["state"]["state"] != "ACTIVE":  # It would come hours later, and be billed with nothing to do.
+                self._delete([pod])
+                raise GaveUp(f"No server is left, so {pod.name} has left the queue. The cause is above.") from None
+            with suppress(GcloudError):
                 run(pod.on_all("stop"))
             raise GaveUp(f"No server is left, so the run was stopped. The cause is above. {pod.billed}") from None
 

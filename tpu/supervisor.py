@@ -63,7 +63,11 @@ class Supervisor:
         return [self.pod.list_requests(), self.create, self.pod.report(0), *self._start_commands(1), *end]
 
     def run(self) -> None:
-        request = listed(self.pod.list_requests()).get(self.pod.name)
+        requests = listed(self.pod.list_requests())
+        if fleet := self.pod.fleet_among(requests):
+            names = ", ".join(pod.name for pod in fleet)
+            raise UserError(f"{self.pod.name} has a fleet ({names}). Give --fleet again, or delete them all first.")
+        request = requests.get(self.pod.name)
         self.check_hardware(request)
         self.follow(request)
         if self.durable and not self.keep:

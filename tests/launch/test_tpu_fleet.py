@@ -169,6 +169,14 @@ def test_a_trainer_that_is_given_up_takes_its_fleet_with_it_unless_that_is_kept(
     assert requests(cloud) == ["pod-fleet-x"] and "There is no pod" in cloud.run("delete", *POD, code=1)
 
 
+def test_a_trainer_that_is_still_in_the_queue_leaves_it_when_no_server_is_left(cloud, pair):
+    with cloud.scene() as scene:
+        scene["fates"]["pod"] = [["WAITING_FOR_RESOURCES"]]
+    (cloud.folder / f"{FIRST}.broken").touch()
+    assert "pod has left the queue" in cloud.run(*pair, "--restarts=0", code=1)
+    assert not requests(cloud)
+
+
 def test_gke_refuses_a_fleet(cloud):
     output = cloud.run("gke", "pod", "--image=image", "--hardware=v6e-16", "--fleet=v6e-8", *JOB, code=1)
     assert "--fleet is not offered on GKE" in output and not list(cloud.project.iterdir())

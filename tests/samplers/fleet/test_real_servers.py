@@ -31,7 +31,7 @@ from tests import servers, tiny, tiny_runs
 from tests.soak import Soak
 
 pytestmark = pytest.mark.slow
-# For SGLang's plugin, its flags, its sharing of GPUs, and its being started and restarted by jaxrl.
+# For SGLang's plugin, its flags, its sharing of GPUs and its being started by jaxrl; and where the kind cannot matter.
 only_sglang = pytest.mark.parametrize("kind", [pytest.param("sglang", marks=pytest.mark.sglang)], indirect=True)
 
 SMALL = {"steps": 3, "data__eval": "", "algorithm__dynamic_sampling": False, "rollout__samples_per_prompt": 4}
@@ -412,6 +412,7 @@ def test_a_trainer_killed_while_publishing_resumes_and_clears_what_it_left(kind,
     assert fresh and all(line["mismatch/max_logprob_gap"] < 1e-3 for line in fresh)
 
 
+@only_sglang
 def test_each_of_two_hosts_writes_its_own_part(dense, task, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         hosts = {"hosts__coordinator": f"127.0.0.1:{taken.getsockname()[1]}", "hosts__count": 2, "steps": 2}
