@@ -112,10 +112,16 @@ class BaseModel:
             for is_merged in (True, False)
         )
         log.info(
-            "model.path has a PEFT adapter of rank %d on %s. Training goes on from %d of its updates; %d are merged.",
+            "model.path has a PEFT adapter of rank %d on %s. Of its updates, %d are kept as LoRA and %d are merged.",
             adapter.config.rank,
             self.pretrained.base_path,
             unmerged,
             merged,
         )
+        if merged and self.config.model.dtype == "bfloat16":
+            keep = f"model.lora_rank={adapter.config.rank}, on all of the adapter's modules, keeps them apart"
+            log.warning(
+                "In bfloat16, merging rounds away changes that are under about 1/256 of their weights. %s.",
+                "model.dtype=float32 keeps them" if adapter.config.decomposed else keep,
+            )
         adapter.warn_of_towers()

@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 
 from jaxrl.errors import UserError
 from jaxrl.models.checkpoints.adapter import PEFT_PREFIX, adapted_tensor
-from jaxrl.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from jaxrl.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, configs_of
 from jaxrl.models.checkpoints.names import adapter_names, stored_tensors, tensor_shape
 from jaxrl.models.checkpoints.tensors import read_whole
 from jaxrl.models.weights import draw_lora_a
@@ -163,8 +163,16 @@ def _target_modules(trained: TrainedModel, modules: dict[str, _Module], adapted:
 
 
 def _base_path(trained: TrainedModel) -> str:
-    """The base model's name, or a path that works from any folder."""
-    path = trained.base.base_path if trained.began_with_adapter else trained.latest_model_path
+    """The base model's name, or a path that works from any folder. Warns if that is not where the model is."""
+    path = trained.latest_model_path
+    try:
+        if trained.began_with_adapter or Path(path).expanduser().is_dir():
+            path = trained.base.base_path  # checks that the weights are the run's
+        else:
+            configs_of(path)  # A fingerprint would need all of a hub model's weights.
+    except UserError as error:
+        log.warning("%s Set base_model_name_or_path in the export's %s to the base model.", error, ADAPTER_CONFIG)
+        return path
     folder = Path(path).expanduser()
     if (folder / ADAPTER_CONFIG).exists():
         log.warning("Before you load this export, move the older adapter out of its base model's folder, %s.", path)

@@ -72,6 +72,22 @@ def test_chosen_modules_are_exported_with_those_that_sglang_joins_to_them(tiny_f
     np.testing.assert_equal(again, params)
 
 
+def test_a_relative_base_is_checked_from_the_folder_of_the_export(tmp_path, monkeypatch, caplog):
+    def base_named(out):
+        caplog.clear()
+        export_adapter.export(str(tmp_path / "run"), str(tmp_path / out))
+        return exported_config(tmp_path / out)["base_model_name_or_path"]
+
+    monkeypatch.chdir(tmp_path)
+    tiny.write_model(tmp_path / "base", "qwen3")
+    saved_runs.save(base_model("./base", tmp_path / "run", model__lora_rank=4, model__lora_modules="o_proj"))
+    assert base_named("here") == str(tmp_path / "base") and "base_model_name_or_path" not in caplog.text
+    monkeypatch.chdir(tmp_path / "run")
+    assert base_named("missing") == "./base" and "is not a folder. Set base_model_name_or_path" in caplog.text
+    tiny.write_model(tmp_path / "run" / "base", "qwen3", seed=1)
+    assert base_named("other") == "./base" and "trained on other weights" in caplog.text
+
+
 def test_an_adapter_that_the_run_merged_is_part_of_its_export(tiny_folder, tmp_path):
     train_adapter(tiny_folder, tmp_path / "start", r=3, use_rslora=True, layers_to_transform=[1])
     base = base_model(tmp_path / "start", tmp_path / "run", model__lora_rank=4, model__lora_alpha=8)

@@ -81,7 +81,7 @@ def test_training_goes_on_from_an_adapter_of_its_rank_and_merges_any_other(base,
     same = base_model(folder, tmp_path, model__lora_rank=4, model__lora_alpha=6)
     with caplog.at_level(logging.INFO):
         same.check()
-    assert "goes on from 4 of its updates; 0 are merged" in caplog.text
+    assert "4 are kept as LoRA and 0 are merged" in caplog.text
     params = loaded(same)
     for name, value in (("weight", base_weight), ("lora_a", a), ("lora_b", b)):
         np.testing.assert_array_equal(params[f"{Q_PROJ}.{name}"][1], value)
@@ -91,6 +91,14 @@ def test_training_goes_on_from_an_adapter_of_its_rank_and_merges_any_other(base,
         params = loaded(base_model(folder, tmp_path, **changes))
         np.testing.assert_allclose(params[f"{Q_PROJ}.weight"][1], base_weight + 6 / 4 * b @ a, atol=1e-6)
         assert not np.any(params.get(f"{Q_PROJ}.lora_b", 0))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rank", "warns"), [("bfloat16", 2, True), ("bfloat16", 4, False), ("float32", 2, False)]
+)
+def test_merging_in_bfloat16_earns_a_warning(trained, tmp_path, caplog, dtype, rank, warns):
+    base_model(trained[0], tmp_path, model__dtype=dtype, model__lora_rank=rank).check()
+    assert ("model.lora_rank=4" in caplog.text) == warns
 
 
 def test_a_shard_of_a_dora_weight_is_that_part_of_the_whole(base, tmp_path):
