@@ -59,6 +59,19 @@ _CHANGES = {
     "ministral": ("mistral", _WINDOW | _layers(FULL, SLIDING)),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "use_sliding_window": True, **_WINDOW}),
     "olmo3": ("olmo3", _WINDOW | _layers(SLIDING, FULL) | {"rope_scaling": _YARN}),
+    "phi3": (
+        "phi3",
+        {
+            **_WINDOW,
+            "hidden_size": 96,  # transformers counts LongRoPE's factors by this over the heads, not by head_dim
+            "num_attention_heads": 6,
+            "num_key_value_heads": 3,  # which the tensor axis does not divide, as with Phi-4's 10
+            "partial_rotary_factor": 0.75,
+            "original_max_position_embeddings": 1024,
+            "rope_scaling": {"type": "longrope", "short_factor": [1, 1.2, 1.5, 2, 2.5, 3], "long_factor": [9] * 6},
+            "tie_word_embeddings": True,
+        },
+    ),
     "gemma3": (
         "gemma3_text",
         {

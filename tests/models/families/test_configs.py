@@ -28,6 +28,8 @@ from tests.tiny_families import CASES, FULL, LINEAR, SLIDING
         ("mistral", "layer_types", [FULL, LINEAR]),
         ("smollm3", "layer_types", [FULL, LINEAR]),
         ("olmo3", "sliding_window", None),
+        ("phi3", "layer_types", [FULL, SLIDING]),
+        ("phi3", "hidden_act", "gelu"),
         ("gemma3", "attn_logit_softcapping", 50.0),
         ("gemma3", "final_logit_softcapping", 30.0),
         ("gemma3", "use_bidirectional_attention", True),
