@@ -29,6 +29,7 @@ _GEMMA_4 = _sizes(262144, 1536, 6144, 35, 8, 1) | {
     "final_logit_softcapping": 30.0,
 }
 _GPT_OSS = {"num_hidden_layers": 24, "num_local_experts": 32}
+_PHI_4 = _sizes(100352, 5120, 17920, 40, 40, 10) | {"max_position_embeddings": 32768}
 _OLMO_3 = {"vocab_size": 100278, "max_position_embeddings": 65536}
 
 MODELS = {
@@ -47,6 +48,7 @@ MODELS = {
     "mistralai/Mistral-7B-v0.1": Published({"model_type": "mistral"}, 7.24, "v6e-16"),
     "HuggingFaceTB/SmolLM3-3B": Published({"model_type": "smollm3"}, 3.08, "v6e-8"),
     "allenai/Olmo-3-1025-7B": Published({"model_type": "olmo3", **_OLMO_3}, 7.3, "v6e-16"),
+    "microsoft/Phi-4-reasoning": Published({"model_type": "phi3", **_PHI_4}, 14.7, "v5p-32"),
 }
 PRESETS = {
     "Qwen/Qwen3.5-9B-Base": "dapo:qwen3.5-9b",

@@ -33,9 +33,8 @@ def build_model(config: Config, arch: Architecture, devices: Sequence[jax.Device
         raise UserError("algorithm.routing_replay needs a mixture of experts, and this model is dense.")
     # One mesh has to divide the critic and the teacher too.
     dimensions = dict(arch.dimensions())
-    for role, path in (("critic", config.critic.enabled and config.critic.path), ("teacher", config.distill.teacher)):
-        if path:
-            dimensions |= {f"{role}'s {name}": size for name, size in architecture_of(path).dimensions().items()}
+    for role, other in _other_architectures(config).items():
+        dimensions |= {f"{role}'s {name}": size for name, size in other.dimensions().items()}
     layout = Layout(build_mesh(config.mesh, dimensions, devices), jnp.dtype(config.model.dtype), devices[0].platform)
     return Transformer(arch, layout, Lora.of(config.model), config.memory.remat)
 
@@ -95,9 +94,19 @@ def sampling_limits(config: Config, arch: Architecture, longest_prompt: int) -> 
     if found.sequence > arch.max_positions:
         raise UserError(
             f"The longest prompt and max_new_tokens ({found.sequence} tokens together) exceed the model's "
-            f"{arch.max_positions} positions. Lower max_new_tokens or data.max_prompt_tokens."
+            f"{arch.max_positions} positions. Lower max_new_tokens or data.max_prompt_tokens. (docs/models.md says "
+            "how the rotary table limits them.)"
         )
+    for role, other in _other_architectures(config).items():
+        if (trained := limits(config, longest_prompt).sequence) > other.max_positions:
+            raise UserError(f"The run's sequences reach {trained} tokens, past the {role}'s {other.max_positions} positions.")
     return found
+
+
+def _other_architectures(config: Config) -> dict[str, Architecture]:
+    """Those of the critic and the teacher, where they have a path of their own."""
+    paths = {"critic": config.critic.enabled and config.critic.path, "teacher": config.distill.teacher}
+    return {role: architecture_of(path) for role, path in paths.items() if path}
 
 
 def _alignment(layout: Layout) -> int:

@@ -6,7 +6,7 @@ from jaxrl.models.hf_config import FULL, SLIDING, HFConfig, read_attention, read
 
 
 class Mistral(Family):
-    model_types = ("mistral",)
+    model_types = ("mistral", "ministral")
     layer_types = (FULL, SLIDING)
 
     @classmethod

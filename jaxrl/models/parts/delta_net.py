@@ -12,6 +12,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxrl.kernels.linear import fused
 from jaxrl.kernels.linear.convolution import cached_convolution, describe_convolution, packed_convolution
 from jaxrl.kernels.linear.delta_rule import cached_delta_rule, describe_delta_rule, packed_delta_rule
 from jaxrl.kernels.paged.types import CacheArray, CacheSize
@@ -58,7 +59,8 @@ class DeltaNetSpec(MixerSpec):
         }
 
     def kernel_name(self, platform: str) -> str:
-        return "gated delta rule"
+        is_fused = platform == "tpu" and fused.can_run(self.key_dim, self.value_dim)
+        return "gated delta rule (tokamax)" if is_fused else "gated delta rule"
 
     @property
     def key_width(self) -> int:

@@ -17,6 +17,8 @@ from jaxrl.weights.manager import StoreManager
 
 log = logging.getLogger("jaxrl")
 
+_SERVED_AS_LLAMA = ("mistral", "phi3")  # by SGLang, whose Llama has no window
+
 
 @dataclass
 class ServerRequirements:
@@ -38,6 +40,13 @@ class ServerRequirements:
         rotary = tables_difference(server.get("rope") or {}, self.arch)  # an older plugin sends none
         if rotary and not is_ours and config.sglang.probe_tolerance is None:
             raise Unsuitable(f"{rotary}. To go on all the same, set sglang.probe_tolerance=1")
+        window = min((mixer.window for mixer in self.arch.mixers if mixer.window), default=math.inf)
+        ignores_window = not is_ours and self.arch.family in _SERVED_AS_LLAMA and window < self.longest_sequence
+        if ignores_window and config.sglang.probe_tolerance is None:
+            raise Unsuitable(
+                f"SGLang ignores this model's sliding window of {window} tokens, and this run's sequences reach "
+                f"{self.longest_sequence}. Use `jaxrl serve`, or to go on all the same, set sglang.probe_tolerance=1"
+            )
         if server["quantization"]:
             raise Unsuitable(f"its model is quantised ({server['quantization']})")
         if server["tokenizer"] not in (None, self.tokenizer):
