@@ -99,7 +99,9 @@ def sampling_limits(config: Config, arch: Architecture, longest_prompt: int) -> 
         )
     for role, other in _other_architectures(config).items():
         if (trained := limits(config, longest_prompt).sequence) > other.max_positions:
-            raise UserError(f"The run's sequences reach {trained} tokens, past the {role}'s {other.max_positions} positions.")
+            raise UserError(
+                f"The run's sequences reach {trained} tokens, past the {role}'s {other.max_positions} positions."
+            )
     return found
 
 
