@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from jaxrl_sglang import ADMIN_KEY_VARIABLE, NARROW_ROUTES_VARIABLE, START_METHOD_VARIABLE, VERSION_PREFIX, health
+from jaxrl_sglang.serve import cpu_platform
 
 if TYPE_CHECKING:
     import torch
@@ -49,6 +50,8 @@ def register() -> None:
         hooks["sglang.srt.entrypoints.engine._set_envs_and_config"] = _set_start_method
     if os.environ.get(NARROW_ROUTES_VARIABLE):
         hooks[f"{_RESULTS}._maybe_collect_routed_experts"] = _narrow_routes
+    if cpu_platform():
+        hooks["sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBackend.__init__"] = _attend_to_latents
     for target, hook in hooks.items():
         HookRegistry.register(target, hook, HookType.AROUND)
 
@@ -68,6 +71,14 @@ def _launch_server(original: Callable[..., object], *args: object, **kwargs: obj
 def _set_start_method(original: Callable[..., None], *args: object, **kwargs: object) -> None:
     original(*args, **kwargs)
     multiprocessing.set_start_method(os.environ[START_METHOD_VARIABLE], force=True)
+
+
+def _attend_to_latents(original: Callable[..., None], *args: object, **kwargs: object) -> None:
+    """Has latent attention prefill as it decodes: torch's backend reads the cached latents, and no expanded keys."""
+    from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry, AttnForwardMethod
+
+    AttentionBackendRegistry.register("torch_native", lambda *_: AttnForwardMethod.MLA)
+    original(*args, **kwargs)
 
 
 def _update_weights(
