@@ -40,6 +40,7 @@ class Family(ABC):
     chat_template: ClassVar[Path | None] = None  # a Jinja file, for a tokenizer that comes with none
     export_config: ClassVar[Mapping[str, object]] = {}  # what an export changes in `config.json`
     exports_precise_weights_in_float32: ClassVar[bool] = False  # whatever type the export is asked for
+    sglang_follows_windows: ClassVar[bool] = True  # If not, a run whose sequences pass a window refuses its servers.
 
     def __init__(self, arch: Architecture, layout: Layout) -> None:
         self.arch = arch

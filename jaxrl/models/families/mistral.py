@@ -8,6 +8,7 @@ from jaxrl.models.hf_config import FULL, SLIDING, HFConfig, read_attention, read
 class Mistral(Family):
     model_types = ("mistral", "ministral")
     layer_types = (FULL, SLIDING)
+    sglang_follows_windows = False
 
     @classmethod
     def read_layer(cls, hf: HFConfig, number: int) -> LayerSpec:

@@ -9,6 +9,7 @@ from jaxrl.models.hf_config import HFConfig, read_attention, read_mlp
 class Phi3(Family):
     model_types = ("phi3",)
     partial_rotary = True  # Phi-4-mini rotates three quarters of each head
+    sglang_follows_windows = False
     fused = (
         Fused("qkv_proj.weight", ("q_proj.weight", "k_proj.weight", "v_proj.weight")),
         Fused("gate_up_proj.weight", ("gate_proj.weight", "up_proj.weight")),

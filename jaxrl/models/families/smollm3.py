@@ -10,6 +10,7 @@ from jaxrl.models.hf_config import FULL, SLIDING, HFConfig, read_attention, read
 class SmolLM3(Family):
     model_types = ("smollm3",)
     layer_types = (FULL, SLIDING)
+    sglang_follows_windows = False
 
     @classmethod
     def unsupported_features(cls, hf: HFConfig) -> dict[str, bool]:

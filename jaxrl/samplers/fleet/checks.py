@@ -10,14 +10,12 @@ from typing import Any
 from jaxrl.config import Config
 from jaxrl.errors import UserError
 from jaxrl.models.architecture import Architecture
-from jaxrl.models.families import read_architecture
+from jaxrl.models.families import family_named, read_architecture
 from jaxrl.samplers.fleet.rotary import tables_difference
 from jaxrl.samplers.fleet.server import Unsuitable
 from jaxrl.weights.manager import StoreManager
 
 log = logging.getLogger("jaxrl")
-
-_SERVED_AS_LLAMA = ("mistral", "phi3")  # by SGLang, whose Llama has no window
 
 
 @dataclass
@@ -41,10 +39,10 @@ class ServerRequirements:
         if rotary and not is_ours and config.sglang.probe_tolerance is None:
             raise Unsuitable(f"{rotary}. To go on all the same, set sglang.probe_tolerance=1")
         window = min((mixer.window for mixer in self.arch.mixers if mixer.window), default=math.inf)
-        ignores_window = not is_ours and self.arch.family in _SERVED_AS_LLAMA and window < self.longest_sequence
-        if ignores_window and config.sglang.probe_tolerance is None:
+        follows_window = is_ours or family_named(self.arch.family).sglang_follows_windows
+        if not follows_window and window < self.longest_sequence and config.sglang.probe_tolerance is None:
             raise Unsuitable(
-                f"SGLang ignores this model's sliding window of {window} tokens, and this run's sequences reach "
+                f"SGLang does not follow this model's sliding window of {window} tokens, and this run's sequences reach "
                 f"{self.longest_sequence}. Use `jaxrl serve`, or to go on all the same, set sglang.probe_tolerance=1"
             )
         if server["quantization"]:

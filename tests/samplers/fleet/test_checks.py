@@ -14,7 +14,7 @@ from tests import tiny
     ("model_type", "longest", "server", "cause"),
     [
         ("mistral", 12, {}, None),
-        ("mistral", 13, {}, "ignores this model's sliding window of 12"),
+        ("mistral", 13, {}, "not follow this model's sliding window of 12"),
         ("ministral", 13, {"server": "jaxrl"}, None),
         ("mistral", 12, {"server": "jaxrl", "largest_top_k": 4}, "--config.rollout.top_k=5"),
         ("mistral", 12, {"server": "jaxrl", "most_requests": 255}, "--max-requests"),
