@@ -123,7 +123,8 @@ def test_the_step_traces(name, shared_data, tiny_folder):
     config = load_config(name)
     config.distill.teacher = config.distill.teacher and str(tiny_folder)
     if config.model.path in SHAPES:
-        arch = architecture_of(str(shared_data / "models" / SHAPES[config.model.path]))
+        config.model.path = str(shared_data / "models" / SHAPES[config.model.path])
+        arch = architecture_of(config.model.path)
     else:
         arch = read_architecture(tiny.hf_config("qwen2", max_position_embeddings=32768))
     config.mesh.expert = min(config.mesh.expert, 8 // config.mesh.context)

@@ -13,13 +13,22 @@ T = TypeVar("T")
 
 
 def setting(
-    default: T, doc: str, *, low: float | None = None, above: float | None = None, high: float | None = None
+    default: T,
+    doc: str,
+    *,
+    low: float | None = None,
+    above: float | None = None,
+    high: float | None = None,
+    kw_only: bool = False,
 ) -> T:
-    """A dataclass field with its line of the manual. `low` and `high` are inclusive bounds; `above` is exclusive."""
+    """A dataclass field with its line of the manual. `low` and `high` are inclusive bounds; `above` is exclusive.
+
+    One that is put among a released class's fields must be `kw_only`, so that those keep their positions.
+    """
     metadata = {"doc": doc, "low": low, "above": above, "high": high}
     if isinstance(default, dict):
-        return dataclasses.field(default_factory=partial(copy.copy, default), metadata=metadata)
-    return dataclasses.field(default=default, metadata=metadata)
+        return dataclasses.field(default_factory=partial(copy.copy, default), metadata=metadata, kw_only=kw_only)
+    return dataclasses.field(default=default, metadata=metadata, kw_only=kw_only)
 
 
 def settings(section: "DataclassInstance", prefix: str = "") -> Iterator[tuple[str, dataclasses.Field, object]]:

@@ -94,8 +94,12 @@ class RolloutConfig:
         "single_turn", "A built-in [episode](episodes.md), such as `delethink` or `calculator`, or `file.py:function`."
     )
     episode_args: dict[str, object] = setting({}, "Keyword arguments for the episode.")
-    episode_timeout: float = setting(0.0, "Seconds before an unfinished episode's group is dropped; 0 for none.", low=0)
-    tool_threads: int = setting(256, "Most calls of `asyncio.to_thread` that episodes run at once.", low=1)
+    episode_timeout: float = setting(
+        0.0, "Seconds before an unfinished episode's group is dropped; 0 for none.", low=0, kw_only=True
+    )
+    tool_threads: int = setting(
+        256, "Most calls of `asyncio.to_thread` that episodes run at once.", low=1, kw_only=True
+    )
     max_sequences: int = setting(1, "Most sequences in a trajectory of your own episode.", low=1)
     prompts_per_step: int = setting(4, "Groups in one step's batch.", low=1)
     samples_per_prompt: int = setting(8, "Responses in a group.", low=1)
@@ -107,7 +111,9 @@ class RolloutConfig:
     top_k: int = setting(0, "Sample from this many likeliest tokens; 0 for all.", low=0)
     stop_tokens: tuple[str, ...] = setting((), "Tokens, as text or ids, that end a response besides the model's own.")
     slots: int = setting(0, "Most responses decoded at once over all devices; 0 for as many as help.", low=0)
-    cache_gib: float = setting(0.0, "The embedded sampler's cache on each device; 0 for what it needs and fits.", low=0)
+    cache_gib: float = setting(
+        0.0, "The embedded sampler's cache on each device; 0 for what it needs and fits.", low=0, kw_only=True
+    )
     shard_weights: bool = setting(False, "Split the sampler's weights over more devices than `mesh` does: smaller.")
     max_staleness: int = setting(0, "Steps that a group's oldest token may lag. Above 0, SGLang samples ahead.", low=0)
     partial: bool = setting(True, "New weights interrupt a response, which carries on under them. Off waits for it.")
@@ -129,6 +135,7 @@ class SGLangConfig:
         "precision; 1 skips the probe.",
         above=0,
         high=1,
+        kw_only=True,
     )
     colocate: bool = setting(False, "The servers and the trainer take turns with the same GPUs' memory.")
     replicas: int = setting(1, "Servers to start on this machine.", low=1)
@@ -203,7 +210,9 @@ class ImportanceConfig:
 @dataclass(slots=True)
 class KLConfig:
     coef: float = setting(0.0, "Weight of the KL to the reference model; 0 loads none.", low=0)
-    reference: str = setting("", "A model, or a run or checkpoint as in `model.init_from`; empty for `model.path`.")
+    reference: str = setting(
+        "", "A model, or a run or checkpoint as in `model.init_from`; empty for `model.path`.", kw_only=True
+    )
     estimator: Literal["k1", "k2", "k3", "exact"] = setting("k3", "From the sampled token, or the whole vocabulary.")
     clamp: float | None = setting(None, "Largest estimate for one token.", above=0)
     placement: Literal["loss", "reward"] = setting("loss", "Add it to the loss, or subtract it from the reward.")
@@ -346,11 +355,13 @@ class Config:
         100, "Steps to train, each on one new batch. In [fine-tuning](sft.md), 0 follows `sft.epochs`.", low=0
     )
     seed: int = setting(0, "Seeds the order of problems, sampling and LoRA's adapters.", low=0)
-    tasks: dict[str, Any] = setting({}, "A [mixture](tasks.md) of named tasks, each with its own data and reward.")
+    tasks: dict[str, Any] = setting(
+        {}, "A [mixture](tasks.md) of named tasks, each with its own data and reward.", kw_only=True
+    )
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
-    sft: SFTConfig = field(default_factory=SFTConfig)
-    curriculum: CurriculumConfig = field(default_factory=CurriculumConfig)
+    sft: SFTConfig = field(default_factory=SFTConfig, kw_only=True)
+    curriculum: CurriculumConfig = field(default_factory=CurriculumConfig, kw_only=True)
     reward: RewardConfig = field(default_factory=RewardConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     sglang: SGLangConfig = field(default_factory=SGLangConfig)

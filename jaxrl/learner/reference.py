@@ -19,7 +19,7 @@ def reference_kind(config: Config) -> ReferenceKind:
     path = config.kl.reference
     if path in ("", config.model.path):
         return "base"
-    return "run" if _is_run(path) else "model"
+    return "run" if is_run(path) else "model"
 
 
 def reference_model(policy: Transformer, config: Config) -> Transformer:
@@ -31,7 +31,8 @@ def reference_model(policy: Transformer, config: Config) -> Transformer:
     return Transformer(arch, policy.layout, remat=policy.remat)
 
 
-def _is_run(path: str) -> bool:
+def is_run(path: str) -> bool:
+    """Whether this is a run's folder or one of its checkpoints, and not a model."""
     folder = epath.Path(path) if "://" in path else epath.Path(path).expanduser()
     if folder.parent.name == "checkpoints" and folder.name.isdecimal():
         return True
@@ -43,7 +44,7 @@ def _is_run_in_bucket(folder: epath.Path) -> bool:
     try:
         return _has_files_of_a_run(folder)
     except Exception as error:  # gcsfs and google-auth have errors of their own
-        raise UserError(f"Cannot read kl.reference {folder}: {' '.join(str(error).split())[:300]}") from error
+        raise UserError(f"Cannot read {folder}: {' '.join(str(error).split())[:300]}") from error
 
 
 def _has_files_of_a_run(folder: epath.Path) -> bool:

@@ -10,6 +10,7 @@ from jaxrl.config import Config
 from jaxrl.config.flags import apply_flags, read_config
 from jaxrl.config.tasks import most_prompt_tokens
 from jaxrl.errors import UserError
+from jaxrl.learner.reference import is_run
 from jaxrl.rollout.limits import limits
 from jaxrl.runs import checkpoints
 from jaxrl.runs.records import Settings
@@ -44,7 +45,7 @@ def find_target(run_or_model: str | None, recipe: str | None, overrides: Sequenc
     checkpoint = None
     if run_or_model:
         config.model.init_from = ""
-        if _is_run(run_or_model):
+        if is_run(run_or_model):
             checkpoint = _whole_checkpoint(run_or_model)
             # The folder knows where the run last found its model.
             described = RunFolder(str(checkpoint.parent.parent)).description or checkpoints.read_record(checkpoint)
@@ -67,14 +68,6 @@ def find_target(run_or_model: str | None, recipe: str | None, overrides: Sequenc
     if run_or_model:  # How the base model is read depends on what the run in this folder began with.
         config.run_dir = str(checkpoint.parent.parent) if checkpoint else run_or_model
     return Target(run_or_model or config.model.path, config, checkpoint, longest, bucket)
-
-
-def _is_run(path: str) -> bool:
-    """Whether this is a run's folder or one of its checkpoints. A model has a `config.json` too."""
-    folder = checkpoints.absolute(path)
-    if folder.parent.name == "checkpoints" and folder.name.isdecimal() and not (folder / "config.json").exists():
-        return True
-    return (folder / "config.json").is_file() and b'"jaxrl_format"' in (folder / "config.json").read_bytes()
 
 
 def _whole_checkpoint(path: str) -> epath.Path:

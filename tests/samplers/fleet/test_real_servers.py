@@ -253,7 +253,7 @@ def test_a_server_with_other_rotary_tables_is_refused_unless_the_run_allows_it(d
 
     with pytest.raises(UserError, match=rf"server {dynamic.url}: .* dynamic rotary .* sglang.probe_tolerance"):
         start(dynamic, task, tmp_path, mesh__tensor=2)
-    monkeypatch.setattr(checks, "rotary_difference", lambda *_: "")  # as for a difference that nobody has foreseen
+    monkeypatch.setattr(checks, "tables_difference", lambda *_: "")  # as for a difference that nobody has foreseen
     with pytest.raises(UserError, match=rf"server {dynamic.url}: .* differ from the trainer's .*probe_tolerance"):
         start(dynamic, task, tmp_path, mesh__tensor=2)
     monkeypatch.undo()
