@@ -25,16 +25,14 @@ class Address:
             epath.Path(self.list_file).expanduser().parent.mkdir(parents=True, exist_ok=True)
         taken = socket.socket(socket.AF_INET6 if ":" in self.host else socket.AF_INET)
         try:
-            taken.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            taken.bind((self.host, self.port))
-            taken.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or another that is loading could bind it too
+            self._bind_alone(taken)
         except (OSError, OverflowError) as error:
             taken.close()
             raise UserError(f"Cannot listen on {self.host}, port {self.port}: {error}") from None
         return taken
 
     def listen(self, bound: socket.socket) -> None:
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # for an earlier server's closing connections
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # so that the next server can follow at once
         bound.listen()
 
     def url_of(self, bound: socket.socket) -> str:
@@ -53,6 +51,14 @@ class Address:
             yield
         finally:
             file.unlink(missing_ok=True)
+
+    def _bind_alone(self, unbound: socket.socket) -> None:
+        """Two sockets with SO_REUSEADDR can both bind until one listens, so that is only for a port that needs it."""
+        try:
+            unbound.bind((self.host, self.port))
+        except OSError:  # An earlier server's connections may still be closing.
+            unbound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            unbound.bind((self.host, self.port))
 
 
 def ip_of(bound: socket.socket) -> ipaddress.IPv4Address | ipaddress.IPv6Address:

@@ -42,7 +42,7 @@ class ServerRequirements:
         follows_window = is_ours or family_named(self.arch.family).sglang_follows_windows
         if not follows_window and window < self.longest_sequence and config.sglang.probe_tolerance is None:
             raise Unsuitable(
-                f"SGLang does not follow this model's sliding window of {window} tokens, and this run's sequences reach "
+                f"SGLang does not follow this model's sliding window of {window} tokens, and this run reaches "
                 f"{self.longest_sequence}. Use `jaxrl serve`, or to go on all the same, set sglang.probe_tolerance=1"
             )
         if server["quantization"]:
