@@ -8,6 +8,7 @@ import pytest
 from jaxrl import cli
 from jaxrl.data.text import text_of
 from jaxrl.hosts.remote import Remote
+from jaxrl.models import weights
 from jaxrl.planning.server_size import server_spec
 from jaxrl.samplers.types import Sampling
 from jaxrl.secrets import API_KEY_VARIABLE
@@ -18,8 +19,10 @@ from jaxrl.serving.service import Service
 from jaxrl.serving.target import find_target
 from jaxrl.serving.worker import ServingWorker, merged_model
 from jaxrl.trainer.base_model import BaseModel
+from jaxrl.weights.publisher import Publisher
 from jaxrl_sglang import ADMIN_KEY_VARIABLE
-from tests import tiny_runs
+from jaxrl_sglang.store import new_version
+from tests import tiny, tiny_families, tiny_runs
 from tests.rollout import chatting
 
 
@@ -81,6 +84,38 @@ def test_a_run_is_served_with_its_trained_weights_and_its_settings(tiny_folder, 
         assert asyncio.run(answers(target, [f"<s>{i}-1=" for i in range(8)])) == after != before
     assert target.config.rollout.top_p == 0.9
     assert find_target(str(tmp_path / "checkpoints" / "2"), None, []).checkpoint == target.checkpoint
+
+
+@pytest.mark.parametrize(("case", "multimodal"), [("qwen3_5", True), ("gpt_oss", False)])
+def test_other_families_are_served_from_their_files_and_from_the_store(case, multimodal, tmp_path):
+    torch = pytest.importorskip("torch")
+    oracle = tiny_families.write(tmp_path / "model", case, multimodal=multimodal)
+    prompt = np.arange(2, 32, dtype=np.int32)
+
+    async def sample():
+        base = BaseModel(find_target(str(tmp_path / "model"), None, ["--config.rollout.slots=2"]).config)
+        model = merged_model(base)
+        spec = server_spec(base.config, model, 64, (), 0)
+        worker = ServingWorker(base)
+        worker.build(spec, None)
+        service = Service(Remote.local(worker), spec)
+        await service.open()
+        sequences = [await service.sampler.generate(prompt, Sampling(8), (0, 0))]
+        own = weights.load(model, base.pretrained, weights.describe(model, model.weights))
+        publisher = Publisher(model, str(tmp_path / "store"), 1, 10)
+        for params in (tiny.params(model), own):
+            await service.load(str(tmp_path / "store"), publisher.publish(params, new_version(0)).result().version)
+            sequences.append(await service.sampler.generate(prompt, Sampling(8), (0, 0)))
+        return sequences
+
+    def gap(sequence):
+        with torch.no_grad():
+            logits = oracle(torch.tensor([[*prompt, *sequence.response]])).logits[0, len(prompt) - 1 : -1]
+        return np.abs(logits.log_softmax(-1).numpy()[np.arange(8), sequence.response] - sequence.logprobs).max()
+
+    with tiny_runs.on_devices(1):
+        from_files, from_other_weights, from_store = map(gap, asyncio.run(sample()))
+    assert max(from_files, from_store) < 1e-3 and from_other_weights > 0.1
 
 
 def test_mistakes_are_refused_before_any_weight_is_read(tiny_folder, tmp_path, capsys):

@@ -74,10 +74,10 @@ class CompressedAttentionSpec(MixerSpec):
         lengths = positions.astype(np.int64) + 1
         entries = 0
         if self.kind == CSA:
-            entries = np.minimum(lengths // self.sizes.csa.ratio, self.sizes.index_top_k).sum()
+            entries = int(np.minimum(lengths // self.sizes.csa.ratio, self.sizes.index_top_k).sum())
         elif self.kind == HCA:
-            entries = (lengths // self.sizes.hca.ratio).sum()
-        return super().keys_seen(positions) + float(entries)
+            entries = int((lengths // self.sizes.hca.ratio).sum())
+        return super().keys_seen(positions) + entries
 
     def keys_scored(self, row_length: int, sequence_length: int, layout: Layout) -> float:
         return self.keys_seen(np.arange(sequence_length)) / sequence_length
