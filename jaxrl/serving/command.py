@@ -48,18 +48,21 @@ def serve(target: Target, address: Address, context_length: int | None, max_requ
         if not hosts.is_leader:
             return
         bound = cleanup.enter_context(address.bind())
-        spec = _check_and_size(target, base, context_length)
+        longest = _check(target, base, context_length)
+        model = merged_model(base)
+        spec = server_spec(config, model, longest, base.stop_tokens, device_capacity())
         service = Service(hosts.worker, spec)
-        slots = spec.slots * sampling_model(base.model, spec.shard_weights).layout.shards("tokens")
+        slots = spec.slots * sampling_model(model, spec.shard_weights).layout.shards("tokens")
         access = Access(ip_of(bound).is_loopback, max_requests or max(_LEAST_REQUESTS, _REQUESTS_PER_SLOT * slots))
         chats = Chats(service, base)
-        _announce(target, base, spec, access, chats)
+        _announce(target, model, spec, access, chats)
         fleet = FleetRoutes(service, describe(service, base, access))
         app = build_app(service, chats, fleet, target.name, access)
         asyncio.run(_run(hosts, service, fleet, target, app, address, bound))
 
 
-def _check_and_size(target: Target, base: BaseModel, context_length: int | None) -> SamplerSpec:
+def _check(target: Target, base: BaseModel, context_length: int | None) -> int:
+    """Refuses what cannot be served. Returns the longest sequence."""
     try:
         base.check()
     except UserError as error:
@@ -72,8 +75,7 @@ def _check_and_size(target: Target, base: BaseModel, context_length: int | None)
     positions = base.model.arch.max_positions
     if context_length and context_length > positions:
         raise UserError(f"--context-length ({context_length}) exceeds the model's {positions} positions.")
-    longest = context_length or min(target.longest_sequence or _USUAL_CONTEXT, positions)
-    return server_spec(target.config, merged_model(base), longest, base.stop_tokens, device_capacity())
+    return context_length or min(target.longest_sequence or _USUAL_CONTEXT, positions)
 
 
 def _warn_if_too_large(model: Transformer, spec: SamplerSpec) -> None:
@@ -88,8 +90,7 @@ def _warn_if_too_large(model: Transformer, spec: SamplerSpec) -> None:
         )
 
 
-def _announce(target: Target, base: BaseModel, spec: SamplerSpec, access: Access, chats: Chats) -> None:
-    model = merged_model(base)
+def _announce(target: Target, model: Transformer, spec: SamplerSpec, access: Access, chats: Chats) -> None:
     layout = model.layout
     weights = target.checkpoint or target.config.model.path
     log.info(
