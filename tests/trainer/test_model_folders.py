@@ -83,9 +83,12 @@ def test_the_token_that_ends_a_turn_stops_a_response(folder, tmp_path, text, end
     ],
 )
 def test_published_templates_stop_after_answers_and_after_calls(shared_data, tiny_folder, name, ends, others):
+    file = shared_data / "chat_templates" / f"{name}.jinja"
+    if not file.is_file():
+        pytest.skip(f"{file.name} is not in ../shared/data/chat_templates")
     tokenizer = HFCheckpoint(str(tiny_folder)).tokenizer()
     tokenizer.add_tokens([*ends, *others], special_tokens=True)
-    data = DataConfig(chat_template=str(shared_data / "chat_templates" / f"{name}.jinja"))
+    data = DataConfig(chat_template=str(file))
     assert tokenizer.convert_ids_to_tokens(find_stop_tokens(tokenizer, 200, [], [data], [])) == ["</s>", *ends]
 
 
