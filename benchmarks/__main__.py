@@ -1,5 +1,6 @@
 """jaxrl against its peers and against this machine's limits. Prints a Markdown table; a range is that of the repeats.
 
+The sides of a comparison take turns, step by step, and all stay in memory.
 Use an idle machine. --config.KEY=VALUE changes a setting on jaxrl's side, for tuning.
 The exit code is 1 if a row could not be run, whatever the verdicts.
 """
@@ -37,6 +38,7 @@ ROWS: dict[str, Callable[[Bench], Iterable[Line]]] = {
     "trl": trl.row,
     "sft": sft.row,
     "tunix": tunix.row,
+    "tunix-memory": tunix.memory_row,
     "sampling": sampling.row,
     "long": long.row,
     "tools": tools.row,
@@ -67,9 +69,9 @@ def main() -> int:
                 status = 1
             if options.json:  # after each row, so that an interrupted run keeps what it has
                 table = [line._asdict() for line in lines]
-                record = {"command": sys.argv[1:], "table": table, "results": bench.results}
+                record = {"command": sys.argv[1:], "cpu": str(bench.cpu), "table": table, "results": bench.results}
                 options.json.write_text(json.dumps(record, indent=1) + "\n")
-    print(markdown(lines, smoke=options.smoke))
+    print(markdown(lines, bench.cpu, smoke=options.smoke))
     return status
 
 
@@ -85,7 +87,7 @@ def _parse() -> argparse.Namespace:
     add("--only", choices=["jaxrl"], help="run no peer")
     add("--steps", type=int, metavar="N", help="timed steps, after one that is not; default: 3")
     add("--launches", type=int, default=1, metavar="N", help="repeats of each launch; default: 1")
-    add("--dtype", choices=DTYPES, help="for trl, sft and train; default: both")
+    add("--dtype", choices=DTYPES, help="for trl, sft and train; default: both, but no emulated step of TRL")
     add("--smoke", action="store_true", help="toy sizes, to try the code: the figures mean nothing")
     add("--json", type=Path, metavar="FILE", help="keep the table and the raw results")
     add("--gsm8k", type=Path, default=gsm8k, metavar="FILE", help="GSM8K's train.jsonl; default: in ../shared/data")
@@ -111,7 +113,7 @@ def _parse() -> argparse.Namespace:
         parser.error(f"there is no row {unknown[0]!r}. The rows are: {' '.join(ROWS)}")
     if min(options.steps, options.launches) < 1:
         parser.error("--steps and --launches must be at least 1")
-    needs_gsm8k = {"trl", "sft", "tunix", "sampling", "train"} & set(options.rows)
+    needs_gsm8k = {"trl", "sft", "tunix", "tunix-memory", "sampling", "train"} & set(options.rows)
     if needs_gsm8k and not options.smoke and not options.gsm8k.is_file():
         parser.error(f"there is no file {options.gsm8k}. Give --gsm8k the train.jsonl of openai/grade-school-math")
     if options.json and not options.json.parent.is_dir():

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import models
 from benchmarks.environments import ROOT
-from benchmarks.harness import Bench, Result, Variables
+from benchmarks.harness import Bench, Result, Side, Variables
 from benchmarks.table import spread
 
 
@@ -25,8 +25,10 @@ class Steps:
     """The timed steps of one side: all but the first."""
 
     def __init__(self, result: Result) -> None:
-        self._steps, self.peak_gib = result["steps"][1:], result["peak_gib"]
-        self.seconds, self.tokens = self.each("time/step"), self.each("tokens/sampled")
+        self._steps = result["steps"][1:]
+        self.peak_gib: float = result["peak_gib"]
+        self.seconds = self.each("seconds")
+        self.tokens = self.each("tokens/sampled")
 
     def each(self, key: str) -> list[float]:
         return [step[key] for step in self._steps]
@@ -62,11 +64,16 @@ def settings(work: Work) -> dict[str, Any]:
     }
 
 
-def ours(bench: Bench, work: Work, root: Path = ROOT) -> Steps:
+def ours(bench: Bench, work: Work, root: Path = ROOT) -> Side:
     """With the default sizes of batches and caches. `root` is the checkout to run."""
-    return Steps(bench.train(f"jaxrl: {work.name}", settings(work), bench.steps + 1, root=root))
+    return bench.trainer(f"jaxrl: {work.name}", settings(work), root=root)
 
 
-def theirs(bench: Bench, work: Work, peer: str, variables: Variables = None) -> Steps:
-    module, arguments = f"benchmarks.peers.{peer}_grpo", {"work": work._asdict(), "steps": bench.steps + 1}
-    return Steps(bench.call(f"{peer}: {work.name}", module, arguments, environment=peer, variables=variables))
+def theirs(bench: Bench, work: Work, peer: str, variables: Variables = None) -> Side:
+    module = f"benchmarks.peers.{peer}_grpo"
+    arguments = {"work": work._asdict(), "steps": bench.steps + 1}
+    return bench.function(f"{peer}: {work.name}", module, arguments, environment=peer, variables=variables)
+
+
+def take_turns(bench: Bench, *sides: Side) -> list[Steps]:
+    return [Steps(result) for result in bench.take_turns(sides, bench.steps + 1)]

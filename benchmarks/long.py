@@ -18,10 +18,10 @@ TARGET = 3
 def row(bench: Bench) -> Iterator[Line]:
     shape, new_tokens = (models.TINY, 32) if bench.smoke else (SHAPE, 512)
     work = grpo.Work("long responses", **models.random_model(bench, shape), new_tokens=new_tokens)
-    ours = grpo.ours(bench, work)
+    peers = [grpo.theirs(bench, work, "trl")] if bench.peers else []
+    ours, *others = grpo.take_turns(bench, grpo.ours(bench, work), *peers)
     line = Line(f"GRPO step, uneven responses of up to {new_tokens} tokens", str(ours), target=f"{TARGET}x TRL")
-    if bench.peers:
-        theirs = grpo.theirs(bench, work, "trl")
+    for theirs in others:
         speed, text = ratio(*(list(map(truediv, side.tokens, side.seconds)) for side in (ours, theirs)))
         line = line._replace(against=f"TRL: {theirs}", ratio=f"{text} in tokens/s", met=speed >= TARGET)
     yield line

@@ -1,34 +1,33 @@
 """Sampling with default settings on all of GSM8K: against the first release, and with a long row in the file."""
 
 import json
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import grpo
-from benchmarks.environments import ROOT, Failed
-from benchmarks.harness import Bench
+from benchmarks.harness import FIRST_RELEASE, Bench
 from benchmarks.table import Line, ratio, spread
 
-FIRST_RELEASE = "e60d441"
 TARGET = 0.6
 MOST_CHANGE = 0.05
 LONG_PROMPT_WORDS = 970  # one token each; the chat template adds 30
 
 
 def row(bench: Bench) -> Iterator[Line]:
-    work = grpo.gsm8k(bench, "float32")
-    ours = grpo.ours(bench, work)
+    work = grpo.gsm8k(bench, "float32")._replace(name="sampling")
+    with_long_row = work._replace(name="sampling, with a long row", data=_with_long_row(bench, work))
+    sides = [grpo.ours(bench, work), grpo.ours(bench, with_long_row)]
+    if bench.peers:
+        sides.append(grpo.ours(bench, work._replace(name=f"sampling, at {FIRST_RELEASE}"), bench.first_release))
+    ours, longer, *released = grpo.take_turns(bench, *sides)
     sampling = ours.each("time/sample")
     line = Line("Sampling in a GRPO step", spread(sampling, ".1f", " s"), target=f"{TARGET}x {FIRST_RELEASE}'s time")
-    if bench.peers:
-        before = grpo.ours(bench, work._replace(name=f"{work.name}, at {FIRST_RELEASE}"), _checkout(bench))
+    for before in released:
         share, text = ratio(sampling, before.each("time/sample"))
         line = line._replace(against=spread(before.each("time/sample"), ".1f", " s"), ratio=text, met=share <= TARGET)
     yield line
 
-    longer = grpo.ours(bench, work._replace(name=f"{work.name}, with a long row", data=_with_long_row(bench, work)))
-    for name, key in (("Its sampling", "time/sample"), ("The whole step", "time/step")):
+    for name, key in (("Its sampling", "time/sample"), ("The whole step", "seconds")):
         change, text = ratio(longer.each(key), ours.each(key))
         yield Line(
             f"{name}, with a 1,000-token prompt that is never drawn",
@@ -45,12 +44,3 @@ def _with_long_row(bench: Bench, work: grpo.Work) -> str:
     long_row = json.dumps({"question": " ".join(["one"] * LONG_PROMPT_WORDS), "answer": "1"})
     file.write_text(f"{Path(work.data).read_text().rstrip()}\n{long_row}\n")
     return str(file)
-
-
-def _checkout(bench: Bench) -> Path:
-    folder = bench.folder()
-    for command in (["clone", "--shared", "--no-checkout", ROOT, folder], ["-C", folder, "checkout", FIRST_RELEASE]):
-        done = subprocess.run(["git", *command], capture_output=True, text=True)
-        if done.returncode:
-            raise Failed(f"Cannot check out {FIRST_RELEASE}: {done.stderr}")
-    return folder

@@ -10,12 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks import models
+from benchmarks import models, trl
 from benchmarks.harness import Bench, Result
 from benchmarks.table import Line, ratio, spread
 
 TARGET = 1.5
 BATCH_SIZE = 8  # TRL's default
+_PEER = "benchmarks.peers.trl_sft"
+_MODES = {"TRL": False, "TRL, padding-free": True}
 _ROWS = 256
 # Words in a conversation are log-normal, as the lengths of chats roughly are. They are few so that a CPU can run this.
 _MEDIAN_WORDS = 50
@@ -51,18 +53,21 @@ def row(bench: Bench) -> Iterator[Line]:
             "data.chat_template": template,
             "sft.batch_size": BATCH_SIZE,
         }
-        ours = bench.train(f"jaxrl: SFT, {dtype}", settings, bench.steps + 1, recipe="sft")
-        line = Line(f"SFT step, {dtype}", _describe(ours), target=f"{TARGET}x TRL")
-        if not bench.peers:
-            yield line
-            continue
         work = {"model": model, "data": str(data), "template": template.read_text(), "dtype": dtype}
-        for mode, padding_free in (("TRL", False), ("TRL, padding-free", True)):
+        modes = _MODES if trl.runs_trl(bench, dtype) else {}
+        sides = [bench.trainer(f"jaxrl: SFT, {dtype}", settings, recipe="sft")]
+        for mode, padding_free in modes.items():
             arguments = {**work, "batch_size": BATCH_SIZE, "padding_free": padding_free, "steps": bench.steps + 1}
-            theirs = bench.call(f"{mode}: SFT, {dtype}", "benchmarks.peers.trl_sft", arguments, environment="trl")
-            speed, text = ratio(_timed(theirs, "time/step"), _timed(ours, "time/step"))
+            sides.append(bench.function(f"{mode}: SFT, {dtype}", _PEER, arguments, environment="trl"))
+        ours, *others = bench.take_turns(sides, bench.steps + 1)
+        line = Line(f"SFT step, {dtype}", _describe(ours), target=f"{TARGET}x TRL")
+        if not others:
+            yield trl.unjudged_if_emulated(bench, dtype, line)
+        for (mode, padding_free), theirs in zip(modes.items(), others, strict=True):
+            speed, text = ratio(_timed(theirs, "seconds"), _timed(ours, "seconds"))
             compared = line._replace(against=f"{mode}: {_describe(theirs)}", ratio=text)
-            yield compared._replace(target="") if padding_free else compared._replace(met=speed >= TARGET)
+            judged = compared._replace(target="") if padding_free else compared._replace(met=speed >= TARGET)
+            yield trl.unjudged_if_emulated(bench, dtype, judged)
 
 
 def _timed(result: Result, key: str) -> list[float]:
@@ -71,7 +76,7 @@ def _timed(result: Result, key: str) -> list[float]:
 
 def _describe(result: Result) -> str:
     return (
-        f"{spread(_timed(result, 'time/step'), '.1f', ' s')}, {fmean(_timed(result, 'tokens/trained')):,.0f} tokens "
+        f"{spread(_timed(result, 'seconds'), '.1f', ' s')}, {fmean(_timed(result, 'tokens/trained')):,.0f} tokens "
         f"in the loss, {fmean(_timed(result, 'tokens/padding')):.0%} padding, {result['peak_gib']:.1f} GiB"
     )
 

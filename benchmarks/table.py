@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
+from benchmarks.cpu import Cpu
+
 
 class Line(NamedTuple):
     work: str
@@ -12,6 +14,7 @@ class Line(NamedTuple):
     ratio: str = ""
     target: str = ""
     met: bool | None = None  # None where there is a target but no figure for it
+    hardware: str = ""  # if it is not this machine's CPU
 
 
 def spread(values: Sequence[float], form: str, unit: str = "", centre: float | None = None) -> str:
@@ -26,7 +29,7 @@ def ratio(above: Sequence[float], below: Sequence[float]) -> tuple[float, str]:
     return value, spread([a / b for a, b in zip(above, below, strict=True)], ".2f", "x", value)
 
 
-def markdown(lines: Iterable[Line], *, smoke: bool) -> str:
+def markdown(lines: Iterable[Line], cpu: Cpu, *, smoke: bool) -> str:
     def verdict(line: Line) -> str:
         if not line.target:
             return ""
@@ -34,6 +37,6 @@ def markdown(lines: Iterable[Line], *, smoke: bool) -> str:
             return "unmeasured"
         return "smoke test" if smoke else "met" if line.met else "**missed**"
 
-    rows = [("Work", "jaxrl", "Against", "Ratio", "Target", "Verdict"), ("---",) * 6]
-    rows += [(*line[:5], verdict(line)) for line in lines]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    rows = [("Work", "On", "jaxrl", "Against", "Ratio", "Target", "Verdict"), ("---",) * 7]
+    rows += [(line.work, line.hardware or cpu.instructions, *line[1:5], verdict(line)) for line in lines]
+    return "\n".join([f"CPU: {cpu}", "", *(f"| {' | '.join(row)} |" for row in rows)])

@@ -1,33 +1,32 @@
 """TRL's `GRPOTrainer` on CPU, with no recomputation and one group in each micro-batch."""
 
 import tempfile
-import time
+from collections import Counter
 from typing import Any
 
 import datasets
 import transformers
 import trl
 
+from benchmarks import turns
 from benchmarks.peers.reward import noise
 
 
-class StepLog(transformers.TrainerCallback):
+class TakeTurns(transformers.TrainerCallback):
     def __init__(self) -> None:
-        self.steps: list[dict[str, float]] = []
-
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.began, self.tokens = time.monotonic(), 0
+        self.counts = Counter[str]()  # of the step in progress
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.steps.append({"time/step": time.monotonic() - self.began, "tokens/sampled": self.tokens})
+        turns.end_step(dict(self.counts))
+        self.counts.clear()
 
 
-def measure(work: dict[str, Any], steps: int) -> dict[str, Any]:
+def measure(work: dict[str, Any], steps: int) -> None:
     def rewards(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        log.tokens += sum(map(len, completion_ids))
+        log.counts["tokens/sampled"] += sum(map(len, completion_ids))
         return [noise(tokens) for tokens in completion_ids]
 
-    log = StepLog()
+    log = TakeTurns()
     with tempfile.TemporaryDirectory() as folder:
         questions = datasets.Dataset.from_json(work["data"], cache_dir=folder)["question"]
         prompts = datasets.Dataset.from_dict({"prompt": [[{"role": "user", "content": text}] for text in questions]})
@@ -48,4 +47,3 @@ def measure(work: dict[str, Any], steps: int) -> dict[str, Any]:
             report_to="none",
         )
         trl.GRPOTrainer(work["model"], rewards, settings, train_dataset=prompts, callbacks=[log]).train()
-    return {"steps": log.steps}

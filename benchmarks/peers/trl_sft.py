@@ -1,16 +1,17 @@
 """TRL's `SFTTrainer` on CPU, with its defaults and the loss on the assistant's turns."""
 
 import tempfile
-import time
 from typing import Any
 
 import datasets
 import transformers
 import trl
 
+from benchmarks import turns
+
 
 class TimedTrainer(trl.SFTTrainer):
-    """Keeps the batch of the step in progress, for `StepLog` to count."""
+    """Keeps the batch of the step in progress, for `TakeTurns` to report."""
 
     def training_step(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         real = inputs["attention_mask"].float().mean().item() if "attention_mask" in inputs else 1.0
@@ -18,21 +19,15 @@ class TimedTrainer(trl.SFTTrainer):
         return super().training_step(model, inputs, *args, **kwargs)
 
 
-class StepLog(transformers.TrainerCallback):
+class TakeTurns(transformers.TrainerCallback):
     def __init__(self, trainer: TimedTrainer) -> None:
         self.trainer = trainer
-        self.steps: list[dict[str, float]] = []
-
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.began = time.monotonic()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.steps.append({"time/step": time.monotonic() - self.began, **self.trainer.counts})
+        turns.end_step(self.trainer.counts)
 
 
-def measure(
-    model: str, data: str, template: str, dtype: str, batch_size: int, padding_free: bool, steps: int
-) -> dict[str, Any]:
+def measure(model: str, data: str, template: str, dtype: str, batch_size: int, padding_free: bool, steps: int) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     tokenizer.chat_template = template
     with tempfile.TemporaryDirectory() as folder:
@@ -52,7 +47,5 @@ def measure(
         )
         rows = datasets.Dataset.from_json(data, cache_dir=folder)
         trainer = TimedTrainer(model, settings, train_dataset=rows, processing_class=tokenizer)
-        log = StepLog(trainer)
-        trainer.add_callback(log)
+        trainer.add_callback(TakeTurns(trainer))
         trainer.train()
-    return {"steps": log.steps}

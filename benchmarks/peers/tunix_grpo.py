@@ -1,8 +1,6 @@
 """Tunix's `GRPOLearner` with its own sampler: all of a step's responses at once, and one group in each micro-batch."""
 
-import itertools
 import json
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from tunix.rl import rl_cluster
 from tunix.rl.grpo.grpo_learner import GRPOConfig, GRPOLearner
 from tunix.rl.rollout.base_rollout import RolloutConfig
 
+from benchmarks import turns
 from benchmarks.peers.reward import noise
 
 
@@ -41,7 +40,7 @@ def load(folder: str, mesh: jax.sharding.Mesh, dtype: str) -> llama.Llama3:
         return create_model_from_safe_tensors(folder, config, mesh, np.dtype(dtype))
 
 
-def measure(work: dict[str, Any], steps: int) -> dict[str, Any]:
+def measure(work: dict[str, Any], steps: int) -> None:
     # Tunix masks the padding token wherever it stands, and SmolLM2's is also its end of a turn.
     tokenizer = AutoTokenizer.from_pretrained(work["model"], pad_token="<|endoftext|>")
     each, lines = work["prompts"], Path(work["data"]).read_text().splitlines()
@@ -73,14 +72,16 @@ def measure(work: dict[str, Any], steps: int) -> dict[str, Any]:
     )
     model = load(work["model"], mesh, work["dtype"])
     engine = rl_cluster.RLEngine(actor=model, tokenizer=tokenizer, cluster_config=cluster)
-    generate, marks, tokens = engine.generate, list[float](), list[int]()
+    generate = engine.generate
+    tokens: list[int] = []
 
-    def mark() -> None:
+    def end_step() -> None:
         jax.block_until_ready(nnx.state(engine.actor_trainer.model))
-        marks.append(time.monotonic())
+        turns.end_step({"tokens/sampled": tokens[-1]})
 
     def start_step(*arguments: Any, **options: Any) -> Any:
-        mark()
+        if tokens:
+            end_step()
         sampled = generate(*arguments, **options)
         tokens.append(sum(min(len(ids) + 1, work["new_tokens"]) for ids in sampled.tokens))  # it drops the end token
         return sampled
@@ -91,8 +92,6 @@ def measure(work: dict[str, Any], steps: int) -> dict[str, Any]:
     engine.generate = start_step
     learner = GRPOLearner(engine, GRPOConfig(num_generations=work["samples"], num_iterations=1, beta=0.0), rewards)
     learner.train([{"prompts": np.array(prompts[i * each : (i + 1) * each])} for i in range(steps)])
-    mark()
+    end_step()
     if not len(tokens) == engine.actor_trainer.train_steps == steps:
         raise SystemExit(f"Tunix sampled {len(tokens)} times and made {engine.actor_trainer.train_steps} updates.")
-    seconds = [end - start for start, end in itertools.pairwise(marks)]
-    return {"steps": [{"time/step": s, "tokens/sampled": n} for s, n in zip(seconds, tokens, strict=True)]}
