@@ -76,11 +76,13 @@ class FleetSampler(Sampler):
 
     async def publish(self, version: int) -> None:
         """Returns once the weights have left the devices. They are stored and loaded in the background."""
-        if version == self._published:
+        is_asleep = self._stored == version and self._fleet.desired.released  # colocated servers, after `release`
+        if version == self._published and not is_asleep:
             return
         started = time.monotonic()
         name = new_version(version)
         await self.ready(self._published)
+        self._stored = min(self._stored, version - 1)  # The first evaluation may go back to the untrained weights.
         writing = await self._write_weights(self._store_manager.url, name)
         self._published = version
         self._step_of_version[name] = version
