@@ -66,6 +66,7 @@ class Layout:
     platform: str = "cpu"  # picks the kernels
     interpret: bool = False  # runs a TPU or GPU kernel on the CPU, to test it
     for_sampling: bool = False  # the sampler's weights are stored ready for use, and it takes no gradient
+    fused_on_gpu: bool = False  # uses tokamax's and Triton's kernels there, and not plain XLA
 
     def mesh_axes(self, axis: str) -> tuple[str, ...]:
         """The mesh axes that split a logical axis, less those of size 1, over which a collective only costs a copy."""

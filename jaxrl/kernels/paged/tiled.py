@@ -22,7 +22,7 @@ from jaxrl.parallel.sharding import Layout, round_up
 _DECODING_TILE = 8  # queries; the usual size of a group
 _PREFILL_TILE = {"cpu": 32, "gpu": 256}
 SHARED_KEYS_PER_TURN = {"cpu": 64, "gpu": 2048}
-_OWN_KEYS_PER_TURN = 32
+_OWN_KEYS_PER_TURN = {"cpu": 32, "gpu": 256}
 _NO_PAGE = -1
 
 
@@ -90,7 +90,7 @@ def plan(batch: PagedBatch[Array], cache: LayerCache, window: int | None, layout
     else:
         tile = _DECODING_TILE
         shared = jnp.where(batch.live, batch.shared_pages, 0)
-        own = _list_own_pages(tables, shared, positions, page_size)
+        own = _list_own_pages(tables, shared, positions, page_size, layout)
     columns = jnp.arange(tables.shape[1])
     tables = jnp.where(columns < shared[:, None], tables, _NO_PAGE)
     if window:
@@ -132,10 +132,14 @@ def _list_shared_pages(tables: Int[Array, "tiles tile columns"], per_turn: int) 
 
 
 def _list_own_pages(
-    tables: Int[Array, "tokens columns"], first: Int[Array, " tokens"], positions: Int[Array, " tokens"], page_size: int
+    tables: Int[Array, "tokens columns"],
+    first: Int[Array, " tokens"],
+    positions: Int[Array, " tokens"],
+    page_size: int,
+    layout: Layout,
 ) -> OwnPages:
     """Each query's pages from column `first` on."""
-    per_turn = max(1, _OWN_KEYS_PER_TURN // page_size)
+    per_turn = max(1, _OWN_KEYS_PER_TURN[layout.platform] // page_size)
     columns = first[:, None] + jnp.arange(round_up(tables.shape[1], per_turn))
     pages = jnp.take_along_axis(tables, columns, axis=1, mode="clip").reshape(len(tables), -1, per_turn)
     keys = positions + 1 - first * page_size
