@@ -261,7 +261,7 @@ class MeshConfig:
 @dataclass(slots=True)
 class MemoryConfig:
     tokens_per_device: int = setting(
-        0, "Token budget of a micro-batch; 0 for the least that holds any sequence.", low=0
+        0, "Token budget of a micro-batch; 0 for one that holds any sequence and keeps the device busy.", low=0
     )
     remat: Literal["full", "attention", "offload", "none"] = setting(
         "full", "What a layer keeps for the backward pass; see [scaling](scaling.md#memory)."
@@ -269,6 +269,9 @@ class MemoryConfig:
     share_prompts: bool = setting(True, "Compute a group's prompt once. DeepSeek-V4 never does.")
     offload_optimizer: bool = setting(False, "Keep Adam's state in host memory.")
     offload_frozen: bool = setting(False, "Keep the reference, the teacher and LoRA's base weights in host memory.")
+    short_last_micro_batch: bool = setting(
+        True, "Let an update end with a micro-batch of a third of the length; see [scaling](scaling.md#padding)."
+    )
 
 
 @dataclass(slots=True)
