@@ -8,6 +8,7 @@ The exit code is 1 if a row could not be run, whatever the verdicts.
 import argparse
 import json
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from benchmarks import (
     atari,
+    episodes,
     flat,
     h100,
     launch,
@@ -41,6 +43,7 @@ ROWS: dict[str, Callable[[Bench], Iterable[Line]]] = {
     "tunix-memory": tunix.memory_row,
     "sampling": sampling.row,
     "long": long.row,
+    "episodes": episodes.row,
     "tools": tools.row,
     "train": train.row,
     "padding": off_device.padding_row,
@@ -56,6 +59,7 @@ DTYPES = ["float32", "bfloat16"]
 
 def main() -> int:
     options, lines, status = _parse(), list[Line](), 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no stopped side is left behind
     with tempfile.TemporaryDirectory(prefix="jaxrl-benchmarks-") as scratch:
         bench = Bench(options, Path(scratch))
         for name in options.rows:

@@ -38,7 +38,7 @@ ENVIRONMENTS = {
         "3.11",
         _pins(
             "sample-factory==2.1.1 torch==2.13.0 gymnasium==0.29.1 numpy==1.26.4 ale-py==0.12.1"
-            " opencv-python-headless==4.11.0.86"
+            " opencv-python-headless==4.11.0.86 jaxtyping==0.3.11"
         ),
         pip=True,
     ),

@@ -1,5 +1,6 @@
 """One GRPO step as each trainer is asked for it: no KL, no rematerialisation, and every response trained on."""
 
+import json
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ class Work(NamedTuple):
     prompts: int = 4
     samples: int = 8
     learning_rate: float = 1e-6
+    turns: int = 1  # With more, the model has the tool `search`.
+    on_gpu: bool = False
 
 
 class Steps:
@@ -44,7 +47,9 @@ def gsm8k(bench: Bench, dtype: str) -> Work:
 
 
 def settings(work: Work) -> dict[str, Any]:
-    return {
+    tools = {"tools": [f"{ROOT / 'benchmarks/peers/search.py'}:search"], "max_turns": work.turns}
+    episode = {"rollout.episode": "tools", "rollout.episode_args": json.dumps(tools)} if work.turns > 1 else {}
+    return episode | {
         "steps": 10**6,  # the last step would save a checkpoint, as no peer does
         "checkpoint.every": 0,
         "model.path": work.model,
