@@ -18,7 +18,7 @@ _HARMONY_OPENING = re.compile(r"<\|start\|>assistant(?:<\|channel\|>\w*(?:<\|mes
 _MARKS = (*TAGS, *TAGS.values(), *_ENDS, "<|channel|>", "<|message|>")
 _MARK = any_of(_MARKS)
 _END_OF_MESSAGE = any_of(_ENDS)
-_END_OF_THINKING = any_of([*TAGS.values(), _FINAL])
+_ENDS_OF_THINKING = (*TAGS.values(), _FINAL)  # In a long text, `find` is many times faster than a pattern.
 
 
 class Split(NamedTuple):
@@ -63,13 +63,14 @@ def without_start_of(text: str, marks: tuple[str, ...]) -> str:
 
 def after_first_thinking(text: str) -> str | None:
     """What follows the first end of thinking, or None if there is none."""
-    end = _END_OF_THINKING.search(text)
-    return text[end.end() :] if end else None
+    ends = [start + len(mark) for mark in _ENDS_OF_THINKING if (start := text.find(mark)) >= 0]
+    return text[min(ends) :] if ends else None
 
 
 def after_last_thinking(text: str) -> str:
     """What follows the last end of thinking, or all the text if there is none."""
-    return _END_OF_THINKING.split(text)[-1]
+    ends = [start + len(mark) for mark in _ENDS_OF_THINKING if (start := text.rfind(mark)) >= 0]
+    return text[max(ends, default=0) :]
 
 
 def starts_thinking(text: str) -> bool:

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Awaitable, Iterator
 from pathlib import Path
 
+from jaxrl.rewards.encoded import decoded
 from jaxrl.rewards.results import to_score, to_scores
 from jaxrl.rewards.threads import Interrupted, interrupt, start_call, start_loop
 from jaxrl.rewards.types import Reward, Scored, Subject
@@ -127,8 +128,9 @@ class LocalRunner:
         self._calls_in_progress = 0
 
     async def call(self, response: Subject, timeout: float) -> Scored:
+        subject = response if self._reward.reads_only_text else decoded(response)
         with self._reporting_a_freeze(timeout):
-            return await self._runner.call(self._reward, response, timeout)
+            return await self._runner.call(self._reward, subject, timeout)
 
     async def close(self) -> None:
         await self._runner.close()

@@ -10,7 +10,7 @@ from jaxrl.rewards.arguments import refuse_arguments
 from jaxrl.rewards.dapo_math import dapo_math
 from jaxrl.rewards.function_runner import BlockedLoop, LocalRunner
 from jaxrl.rewards.grader import Grader, RewardFailed
-from jaxrl.rewards.math.reward import MathRunner, ThinkMathRunner
+from jaxrl.rewards.math.reward import MathRunner, grade, grade_after_thinking
 from jaxrl.rewards.types import Response, Reward, Runner, Score, Scored, Subject
 
 
@@ -63,15 +63,19 @@ class Math(Function):
         refuse_arguments(config)
         super().__init__(config, self._make_runner(config))
 
+    async def warm_up(self) -> None:
+        if isinstance(self._runner, MathRunner):
+            self._runner.warm_up()
+
     def _make_runner(self, config: RewardConfig) -> Runner:
-        return MathRunner(config)
+        return MathRunner(config, grade)
 
 
 class ThinkMath(Math):
     def _make_runner(self, config: RewardConfig) -> Runner:
-        return ThinkMathRunner(config)
+        return MathRunner(config, grade_after_thinking)
 
 
 class DapoMath(Math):
     def _make_runner(self, config: RewardConfig) -> Runner:
-        return LocalRunner(Reward(dapo_math))  # quicker than sending it the response
+        return LocalRunner(Reward(dapo_math, reads_only_text=True))  # quicker than sending it the response

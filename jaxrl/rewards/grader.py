@@ -34,6 +34,9 @@ class Grader:
     async def start(self) -> None:
         """Raises UserError if the reward cannot work here."""
 
+    async def warm_up(self) -> None:
+        """Begins, in the background, whatever the first responses would otherwise wait for."""
+
     def check_row(self, row: Row) -> None:
         """Raises UserError if no response to this row could be scored."""
 

@@ -43,6 +43,11 @@ class Scorer:
         # Raises UserError for a row that can have no score. The message does not say which row it is.
         self.check_row: Callable[[Row], None] | None = self._grader.check_row if self._grader.checks_rows else None
 
+    def warm_up(self) -> None:
+        """Starts workers in the background, so that the first responses need not wait for them."""
+        for _, grader in self._builder.built:
+            self._run(grader.warm_up())
+
     async def score(self, response: Response) -> Score:
         """Raises RewardFailed if every attempt fails."""
         (score,) = await self.score_group([response])

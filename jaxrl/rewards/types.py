@@ -51,6 +51,7 @@ class Reward:
     function: Callable[..., object]
     arguments: Mapping[str, object] = field(default_factory=dict)
     file: Path | None = None  # whose lines an error names
+    reads_only_text: bool = False  # No list of tokens or of messages is then made for it.
 
 
 class Runner(Protocol):

@@ -9,6 +9,7 @@ import inspect
 import logging
 import pickle
 from collections.abc import Callable, Collection, Coroutine, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,11 @@ from typing import Any
 from jaxrl.config import RewardConfig
 from jaxrl.config.values import FunctionSpec, function_name
 from jaxrl.errors import UserError
+from jaxrl.rewards.encoded import decoded, still_encoded
 from jaxrl.rewards.function_runner import LocalRunner
 from jaxrl.rewards.state import Inspection, imported_user_files, inspect_reward, names_assigned_in
 from jaxrl.rewards.types import Reward, Runner, Scored, Subject
-from jaxrl.rewards.workers.messages import Loaded
+from jaxrl.rewards.workers.messages import HasToolCalls, Loaded
 from jaxrl.rewards.workers.pickling import pickle_for_worker
 from jaxrl.rewards.workers.pool import WorkerPool, count_cores
 from jaxrl.rewards.workers.process import WorkerDied
@@ -64,7 +66,7 @@ class _WorkersRunner:
     async def call(self, response: Subject, timeout: float) -> Scored:
         try:
             if not self._local:
-                return await self._pool.call(pickle_for_worker(response), timeout)
+                return await self._call_worker(response, timeout)
         except pickle.PickleError as error:
             if not self._local:
                 log.warning(_in_this_process(self._config.name, f"a worker cannot be sent its input ({error})"))
@@ -75,6 +77,13 @@ class _WorkersRunner:
         await self._pool.close()
         if self._local:
             await self._local.close()
+
+    async def _call_worker(self, subject: Subject, timeout: float) -> Scored:
+        if encoded := still_encoded(subject if isinstance(subject, list) else [subject]):
+            blank = [response.blank for response in encoded] if isinstance(subject, list) else encoded[0].blank
+            with suppress(HasToolCalls):
+                return await self._pool.call(pickle_for_worker(blank), timeout, encoded)
+        return await self._pool.call(pickle_for_worker(decoded(subject)), timeout)
 
 
 def _start_pool(

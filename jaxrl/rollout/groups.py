@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from jaxrl.config import RewardConfig
-from jaxrl.data.text import text_of
+from jaxrl.data.text import decoder_of, text_of
 from jaxrl.data.types import Problem
+from jaxrl.rewards.encoded import EncodedResponse, Encoding
 from jaxrl.rewards.scoring import RewardFailed, Scorer
 from jaxrl.rewards.types import Response, Score
 from jaxrl.rollout.chat import Chat
@@ -133,20 +134,27 @@ class GroupRunner:
         problem, trajectory, draw, sample = played
         last = trajectory.sequences[-1]
         tokens = last.response if trajectory.shown is None else trajectory.shown
-        text = text_of(self.chat.tokenizer, tokens[:-1] if last.ends_with_stop_token else tokens)
-        return Response(
-            text,
-            tokens.tolist(),
+        text_ids = len(tokens) - last.ends_with_stop_token
+        blank = Response(
+            "",
+            [],
             last.finish_reason,
             problem.answer,
             problem.row,
-            messages=[*problem.messages, *episode_messages(trajectory, text, self.chat, problem.tools)],
+            messages=problem.messages,
             group=draw,
             sample=sample,
             task=problem.task,
             episode_score=trajectory.score,
             text_without_tools=text_without_tool_results(last, self.chat) if trajectory.shown is None else None,
         )
+        own_messages = functools.partial(episode_messages, trajectory, chat=self.chat, tools=problem.tools)
+        decoder = decoder_of(self.chat.tokenizer)
+        if decoder and len(trajectory.sequences) == 1 and not last.replies:
+            call_mark = self.chat.tool_format.mark if self.chat.tool_format else ""
+            return EncodedResponse.of(blank, Encoding(tokens, text_ids, call_mark), decoder, own_messages)
+        text = text_of(self.chat.tokenizer, tokens[:text_ids])
+        return replace(blank, text=text, tokens=tokens.tolist(), messages=[*problem.messages, *own_messages(text)])
 
     async def _scores(self, responses: list[Response]) -> list[Score]:
         own = [response.episode_score for response in responses if response.episode_score]

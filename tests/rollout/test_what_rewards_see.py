@@ -1,10 +1,12 @@
 import asyncio
 import contextlib
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from jaxrl.config import Config, RewardConfig, RolloutConfig
+from jaxrl.data.text import decoder_of
 from jaxrl.data.types import Problem
 from jaxrl.rewards.scoring import Scorer
 from jaxrl.rollout.episodes import episode_kind
@@ -31,6 +33,29 @@ def test_a_tool_that_gives_the_answer_earns_nothing(last_turn, reward):
         return await sampler.reply(sequence, [{"role": "tool", "content": "Answer: 42\n"}])
 
     assert play(episode, RewardConfig("dapo_math"), "Searching.", last_turn).rewards == (reward,)
+
+
+def test_a_worker_decodes_the_response_that_the_trainer_would_have_made(monkeypatch):
+    call = '<tool_call>{"name": "add", "arguments": {}}</tool_call>'
+    chat = chatting.make_chat()
+    problem = Problem(0, np.array([5]), "42", {"a": 1}, [{"role": "user", "content": "the row's"}])
+
+    def seen_by(scorer, turn):
+        runner = GroupRunner(chatting.Saying(chat, f"{turn}<|im_end|>"), scorer, chat, Sampling(500), 1)
+        ((attempt,),) = (group.attempts for group in asyncio.run(runner.run([(0, problem)], (0, 1))))
+        assert attempt.text == turn and ("tool_calls" in attempt.messages[0]) == (turn == call)
+        return attempt.score.parts
+
+    def reward(response):
+        return {"reward": 0, repr(response): 0}
+
+    with contextlib.closing(Scorer(RewardConfig(reward, workers=0))) as scorer:
+        wanted = {turn: seen_by(scorer, turn) for turn in ("½ of 84", call)}
+    monkeypatch.setattr(type(decoder_of(chat.tokenizer)), "__call__", Mock(side_effect=AssertionError))
+    with contextlib.closing(Scorer(RewardConfig(reward, workers=1))) as scorer:
+        assert seen_by(scorer, "½ of 84") == wanted["½ of 84"]
+        monkeypatch.undo()  # The trainer reads tool calls.
+        assert seen_by(scorer, call) == wanted[call]
 
 
 def test_a_harnesss_own_prompts_are_seen_and_its_turns_keep_their_rewards():

@@ -29,10 +29,15 @@ class Claim(NamedTuple):
 
 def boxes_in(text: str) -> list[Claim]:
     """The closed boxes, other than those within another."""
-    closings = dict(_brace_pairs(text)) if _BOX.search(text) else {}
+    closings: dict[int, int] = {}
+    paired_until = 0
     boxes: list[Claim] = []
     for opening in _BOX.finditer(text):
-        close = closings.get(opening.end() - 1)
+        brace = opening.end() - 1
+        if brace >= paired_until:  # A long response has thousands of braces outside its boxes.
+            closings = dict(_brace_pairs(text, brace))
+            paired_until = closings.get(brace, len(text))
+        close = closings.get(brace)
         if close is not None and not (boxes and opening.start() < boxes[-1].end):
             boxes.append(Claim(text[opening.end() : close], opening.start(), close + 1))
     return boxes
@@ -68,10 +73,13 @@ def _trimmed(latex: str) -> str:
     return re.sub(rf"\\\\|({SPACE}+)", lambda found: " " if found[1] else found[0], latex).strip()
 
 
-def _brace_pairs(text: str) -> Iterator[tuple[int, int]]:
+def _brace_pairs(text: str, first: int) -> Iterator[tuple[int, int]]:
+    """From the opening brace at `first`, until that one is closed."""
     opened = []
-    for brace in _BRACE.finditer(text):  # An escaped brace counts for nothing.
+    for brace in _BRACE.finditer(text, first):  # An escaped brace counts for nothing.
         if brace[0] == "{":
             opened.append(brace.start())
-        elif brace[0] == "}" and opened:
+        elif brace[0] == "}":
             yield opened.pop(), brace.start()
+            if not opened:
+                return

@@ -9,12 +9,15 @@ import signal
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 
+from jaxrl.data.text import Decoder
 from jaxrl.errors import UserError
+from jaxrl.rewards.encoded import Encoding, filled
 from jaxrl.rewards.function_runner import FunctionRunner
 from jaxrl.rewards.state import imported_user_files, inspect_reward
-from jaxrl.rewards.types import Reward
-from jaxrl.rewards.workers.messages import Call, Cancel, Load, Loaded, Reply, receive, send
+from jaxrl.rewards.types import Reward, Subject
+from jaxrl.rewards.workers.messages import Call, Cancel, HasToolCalls, Load, Loaded, Reply, receive, send
 from jaxrl.user_code import describe_error
 
 _PR_SET_PDEATHSIG = 1
@@ -49,6 +52,7 @@ class _Server:
         self._writer = writer
         self._runner = FunctionRunner()
         self._reward: Reward | None = None
+        self._decoders: list[Decoder] = []
         self._calls: dict[int, asyncio.Task[None]] = {}
 
     async def serve_calls(self) -> Load | None:
@@ -58,6 +62,7 @@ class _Server:
                 case Load():
                     return message
                 case Call(request):
+                    self._decoders += message.new_decoders
                     self._calls[request] = asyncio.create_task(self._call(message))
                 case Cancel(request) if request in self._calls and self._is_async():
                     self._calls.pop(request).cancel()
@@ -88,17 +93,33 @@ class _Server:
 
     async def _call(self, call: Call) -> None:
         assert self._reward
+        texts = [self._decoders[number](each.ids[: each.text_ids]) for number, each in call.encodings]
         try:
             response = pickle.loads(call.response)
         except Exception as error:
             reply = Reply(call.request, error=pickle.UnpicklingError(describe_error(error, None)))
         else:
             try:
+                if texts:
+                    response = self._with_texts(response, [encoding for _, encoding in call.encodings], texts)
                 reply = Reply(call.request, await self._runner.call(self._reward, response, call.timeout))
             except Exception as error:
                 reply = Reply(call.request, error=error)
         del self._calls[call.request]
-        send(self._writer, reply)
+        send(self._writer, replace(reply, texts=texts))
+
+    def _with_texts(self, subject: Subject, encodings: list[Encoding], texts: list[str]) -> Subject:
+        assert self._reward
+        responses = []
+        blanks = subject if isinstance(subject, list) else [subject]
+        for blank, encoding, text in zip(blanks, encodings, texts, strict=True):
+            if self._reward.reads_only_text:
+                responses.append(replace(blank, text=text))
+            elif encoding.call_mark and encoding.call_mark in text:
+                raise HasToolCalls
+            else:
+                responses.append(filled(blank, encoding, text))
+        return responses if isinstance(subject, list) else responses[0]
 
 
 if __name__ == "__main__":

@@ -2,8 +2,12 @@
 
 import asyncio
 import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from jaxrl.data.text import Decoder
+from jaxrl.rewards.encoded import Encoding
 
 _LENGTH_BYTES = 8
 
@@ -32,6 +36,13 @@ class Call:
     request: int
     response: bytes  # pickled apart, so that a row that cannot be unpickled fails only its own call
     timeout: float
+    # If the responses have no text yet, each one's tokens, with the number of its decoder.
+    encodings: Sequence[tuple[int, Encoding]] = ()
+    new_decoders: Sequence[Decoder] = ()  # They are numbered in the order that a worker gets them.
+
+
+class HasToolCalls(Exception):
+    """The reply to a `Call` whose messages the worker cannot make. The reward has not been called."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +55,12 @@ class Reply:
     request: int
     result: object = None
     error: BaseException | None = None
+    texts: Sequence[str] = ()  # of a call's `encodings`
 
 
 def send(writer: asyncio.StreamWriter, message: Load | Call | Cancel | Reply) -> None:
     """Never waits, since the other end may be frozen."""
-    data = pickle.dumps(message)
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     if not writer.is_closing():
         writer.write(len(data).to_bytes(_LENGTH_BYTES) + data)
 

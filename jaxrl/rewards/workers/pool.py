@@ -11,11 +11,12 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from jaxrl.errors import UserError
+from jaxrl.rewards.encoded import EncodedResponse
 from jaxrl.rewards.function_runner import BlockedLoop
 from jaxrl.rewards.types import Scored
 from jaxrl.rewards.workers.messages import Loaded
@@ -27,6 +28,7 @@ Result = TypeVar("Result")
 
 _GRACE_SECONDS = 5.0  # A worker times its own calls out. If it is this late, some call holds its interpreter.
 _LEAST_SECONDS_TO_LOAD = 300.0
+_WARMED_UP = 2  # workers that may start before any call
 _SPLIT_AFTER_A_DEATH = 4  # The calls that a worker had are run again in this many batches.
 
 
@@ -81,15 +83,22 @@ class WorkerPool:
         self._seconds_to_load += 10 * (time.monotonic() - started_at)
         return loaded
 
-    async def call(self, response: bytes, timeout: float) -> Scored:
-        """As `Runner.call`, for a pickled response. Waiting for a worker to be free or to start is not timed."""
+    def warm_up(self) -> None:
+        """Starts the first workers in the background."""
+        self._start_workers(self._pickled_loader(), _WARMED_UP)
+
+    async def call(self, response: bytes, timeout: float, encoded: Sequence[EncodedResponse] = ()) -> Scored:
+        """As `Runner.call`, for a pickled response. Waiting for a worker to be free or to start is not timed.
+
+        If it was pickled blank, the worker decodes `encoded`, which get their texts.
+        """
         limit = 1 if hash(response) in self._crashing_responses else self._call_limit
         while True:
             loader = self._pickled_loader()
             worker = await self._take_worker(loader, limit)
             # The call outlives a caller who is cancelled, since its worker must be watched until it replies.
             cancelled = asyncio.get_running_loop().create_future()
-            call = self._in_background(self._call_on(worker, limit, loader, response, timeout, cancelled))
+            call = self._in_background(self._call_on(worker, limit, loader, response, encoded, timeout, cancelled))
             try:
                 return await asyncio.shield(call)
             except asyncio.CancelledError:
@@ -101,6 +110,8 @@ class WorkerPool:
     async def close(self) -> None:
         for worker in self._workers:
             worker.is_retired = True
+            if not worker.is_loaded:  # It has had no call, and would first finish loading.
+                worker.process.kill()
         await asyncio.gather(*(worker.process.close() for worker in self._workers))
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
@@ -113,7 +124,7 @@ class WorkerPool:
                     if error := self._load_error:
                         self._load_error = ""
                         raise RuntimeError(error)
-                    self._start_workers(loader)
+                    self._start_workers(loader, self._waiting_calls)
                     with_room = [worker for worker in self._in_service() if worker.has_room(limit)]
                     if with_room:
                         break
@@ -125,12 +136,12 @@ class WorkerPool:
         worker.call_limits.append(limit)
         return worker
 
-    def _start_workers(self, loader: bytes) -> None:
-        """Starts one for each waiting call that no idle or starting worker is there for."""
+    def _start_workers(self, loader: bytes, calls: int) -> None:
+        """Starts one for each of the waiting `calls` that no idle or starting worker is there for."""
         self._workers = [worker for worker in self._workers if not worker.process.has_ended]
         in_service = self._in_service()
         spare = sum(not worker.call_limits for worker in in_service)
-        for _ in range(min(self._waiting_calls - spare, self.size - len(in_service))):
+        for _ in range(min(calls - spare, self.size - len(in_service))):
             self._workers.append(_Worker())
             self._in_background(self._load(self._workers[-1], loader))
 
@@ -165,6 +176,7 @@ class WorkerPool:
         limit: float,
         loader: bytes,
         response: bytes,
+        encoded: Sequence[EncodedResponse],
         timeout: float,
         cancelled: asyncio.Future[None],
     ) -> Scored:
@@ -173,7 +185,7 @@ class WorkerPool:
         try:
             await worker.process.load(loader)  # in case the reward has changed
             async with asyncio.timeout(timeout + grace) as deadline:
-                return await worker.process.call(response, timeout, cancelled)
+                return await worker.process.call(response, encoded, timeout, cancelled)
         except WorkerDied as death:
             self._discard(worker, response, str(death))
             raise RuntimeError(f"its process {death}") from None

@@ -7,10 +7,13 @@ import signal
 import socket
 import sys
 from asyncio.subprocess import DEVNULL, Process
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
+from jaxrl.data.text import Decoder
+from jaxrl.rewards.encoded import EncodedResponse
 from jaxrl.rewards.types import Scored
 from jaxrl.rewards.workers.messages import Call, Cancel, Load, Loaded, Reply, receive, send
 
@@ -28,7 +31,8 @@ class WorkerProcess:
         self._requests = itertools.count()
         self._replies: dict[int, asyncio.Future[Reply]] = {}
         self._loader: bytes | None = None
-        self._loaded: asyncio.Task[object] | None = None
+        self._loaded: asyncio.Task[Reply] | None = None
+        self._decoders: list[Decoder] = []  # that the worker has been sent
         self._process: Process | None = None
         self._writer: asyncio.StreamWriter | None = None
         self._started = asyncio.Event()
@@ -50,13 +54,24 @@ class WorkerProcess:
             self._loaded = asyncio.create_task(
                 self._request(Load(next(self._requests), loader, sys.path, dict(os.environ)))
             )
-        return cast(Loaded, await asyncio.shield(self._loaded))
+        return cast(Loaded, _result_of(await asyncio.shield(self._loaded)))
 
-    async def call(self, response: bytes, timeout: float, cancelled: asyncio.Future[None]) -> Scored:
-        """Returns or raises what `FunctionRunner.call` does in the worker. `cancelled` cancels an `async` call."""
+    async def call(
+        self, response: bytes, encoded: Sequence[EncodedResponse], timeout: float, cancelled: asyncio.Future[None]
+    ) -> Scored:
+        """Returns or raises what `FunctionRunner.call` does in the worker. `cancelled` cancels an `async` call.
+
+        `encoded` are the responses that were pickled without their text. They get it from the worker.
+        """
         request = next(self._requests)
         cancelled.add_done_callback(lambda _: self._send(Cancel(request)))
-        return cast(Scored, await self._request(Call(request, response, timeout)))
+        new_decoders = list(dict.fromkeys(each.decoder for each in encoded if each.decoder not in self._decoders))
+        self._decoders += new_decoders
+        encodings = [(self._decoders.index(each.decoder), each.encoding) for each in encoded]
+        reply = await self._request(Call(request, response, timeout, encodings, new_decoders))
+        for each, text in zip(encoded, reply.texts, strict=False):  # A cancelled call has none.
+            each.take_text(text)
+        return cast(Scored, _result_of(reply))
 
     def kill(self) -> None:
         """Kills the worker, and the processes that the reward has started."""
@@ -77,7 +92,7 @@ class WorkerProcess:
         if self._writer:
             send(self._writer, message)
 
-    async def _request(self, message: Load | Call) -> object:
+    async def _request(self, message: Load | Call) -> Reply:
         await self._started.wait()
         waiting = asyncio.get_running_loop().create_future()
         self._replies[message.request] = waiting
@@ -88,10 +103,7 @@ class WorkerProcess:
             del self._replies[message.request]
         if not waiting.done():
             raise WorkerDied(self._life.result())
-        reply = waiting.result()
-        if reply.error:
-            raise reply.error
-        return reply.result
+        return waiting.result()
 
     async def _run(self) -> str:
         """Starts the process, and takes its replies until it ends. Returns how it did."""
@@ -122,6 +134,12 @@ class WorkerProcess:
             waiting = self._replies.get(reply.request)
             if waiting and not waiting.done():
                 waiting.set_result(reply)
+
+
+def _result_of(reply: Reply) -> object:
+    if reply.error:
+        raise reply.error
+    return reply.result
 
 
 async def _spawn(connection: socket.socket) -> Process:
