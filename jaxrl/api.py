@@ -4,13 +4,15 @@ import copy
 import dataclasses
 import importlib.util
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 from jaxrl.appo_config import AppoConfig
 from jaxrl.checks import check_config
 from jaxrl.config import Config
 from jaxrl.errors import UserError
+from jaxrl.hosts.imports import collecting_garbage_rarely
 from jaxrl.telemetry.console import log_unless_configured
 from jaxrl.telemetry.metrics import Line
 from jaxrl.user_code import forget_edited_files
@@ -67,10 +69,15 @@ def _prepare(config: AnyConfig) -> AnyConfig:
     return own
 
 
-def _open(config: Config, *, own_loop: bool) -> AbstractContextManager["TrainingRun | FollowerRun"]:
-    from jaxrl.trainer.startup import start_training
+@contextmanager
+def _open(config: Config, *, own_loop: bool) -> Iterator["TrainingRun | FollowerRun"]:
+    with ExitStack() as launching:
+        launching.enter_context(collecting_garbage_rarely())
+        from jaxrl.trainer.startup import start_training
 
-    return start_training(config, own_loop=own_loop)
+        with start_training(config, own_loop=own_loop) as run:
+            launching.close()
+            yield run
 
 
 def _train_atari(config: AppoConfig) -> list[Line]:

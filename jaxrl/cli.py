@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 
 from jaxrl import api
 from jaxrl.checks import check_config
-from jaxrl.config import Config, RewardConfig
+from jaxrl.config import Config, RewardConfig, settings
 from jaxrl.config.tpu_fleet import TRAINER_FLAGS
 from jaxrl.errors import Stopped, StoppedWhenFinished, UserError
 from jaxrl.flags import load_config, parse_value
+from jaxrl.hosts.imports import hide_torch_from_transformers
 from jaxrl.telemetry.console import log_to_stderr
 
 # Runs a command, given its arguments and the `--config.KEY=VALUE` flags. It may return an exit code.
@@ -19,8 +20,12 @@ _Handler = Callable[[argparse.Namespace, list[str]], int | None]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command, and returns its exit code. A user's mistake is printed without a traceback."""
+    """Runs a command, and returns its exit code. A user's mistake is printed without a traceback.
+
+    Without `argv`, the command is all that this process does.
+    """
     parser = _parser()
+    parser.set_defaults(owns_process=argv is None)
     arguments, overrides = parser.parse_known_args(argv)
     if overrides and "config" not in arguments:
         parser.error(f"unrecognized arguments: {' '.join(overrides)}")
@@ -118,7 +123,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
     try:
-        api.train(load_config(arguments.config, overrides))
+        config = load_config(arguments.config, overrides)
+        values = [value for _, _, value in settings(config)]
+        if arguments.owns_process and isinstance(config, Config) and not _holds_user_code(values):
+            hide_torch_from_transformers()
+        api.train(config)
     except StoppedWhenFinished:
         pass  # With the last step saved, a stop signal has nothing left to stop.
     except SystemExit as error:
@@ -126,6 +135,13 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
             raise
         # A launcher takes status 0 to mean that the last step is saved.
         raise UserError(f"sys.exit({error.code!r}) ended the run early:\n{traceback.format_exc(limit=-1)}") from None
+
+
+def _holds_user_code(value: object) -> bool:
+    """Whether a setting has, at any depth, a `file.py:function` or anything else that a flag could not hold."""
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_user_code, value.values() if isinstance(value, dict) else value))
+    return ".py:" in value if isinstance(value, str) else not isinstance(value, int | float | None)
 
 
 def _evaluate(arguments: argparse.Namespace, overrides: list[str]) -> None:

@@ -5,4 +5,5 @@ import sys
 from jaxrl import cli
 
 if __name__ == "__main__":
-    sys.exit(cli.main(["train", *sys.argv[1:]]))
+    sys.argv.insert(1, "train")
+    sys.exit(cli.main())

@@ -13,6 +13,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from unittest import mock
 
 import datasets
 import jax
@@ -24,6 +25,7 @@ from jaxrl.errors import Stopped, UserError
 from jaxrl.flags import load_config
 from jaxrl.runs.run_folder import RunFolder
 from jaxrl.telemetry.console import log_unless_configured
+from jaxrl.trainer.evaluation import Evaluator
 from jaxrl.trainer.event_loop import BackgroundLoop, ForegroundLoop
 from jaxrl.user_code import forget_edited_files, load_function
 from tests import tiny_runs
@@ -76,7 +78,7 @@ def test_jax_is_not_imported_before_a_run_starts():
 def test_a_loop_of_ones_own_leaves_the_same_folder_even_inside_an_event_loop(configure, trained, tmp_path):
     async def cell():
         with jaxrl.open_run(config) as run:
-            lines = []
+            lines = run.metrics()
             while run.step < config.steps:
                 lines.append(run.update(run.collect()))
             evaluation = run.evaluate()
@@ -85,7 +87,7 @@ def test_a_loop_of_ones_own_leaves_the_same_folder_even_inside_an_event_loop(con
 
     config = configure(tmp_path)
     lines, evaluation = asyncio.run(cell())
-    assert lines == tiny_runs.lines(tmp_path / "metrics.jsonl")[1:]
+    assert lines == tiny_runs.lines(tmp_path / "metrics.jsonl")
     assert "eval/accuracy" in evaluation and evaluation.items() <= lines[-1].items()
     assert_same_run(tmp_path, trained)
     assert saved(tmp_path) == saved(trained) == [2, 3]
@@ -122,6 +124,25 @@ def test_ctrl_c_saves_and_raises_and_the_same_process_resumes(configure, trained
     with pytest.raises(Stopped, match="Stopped after step 2"), jaxrl.open_run(config) as run:
         run.update(run.collect())
         signal.raise_signal(signal.SIGTERM)
+    jaxrl.train(config)
+    assert_same_run(tmp_path, trained)
+
+
+def test_step_1_waits_for_no_evaluation_and_a_stop_between_them_loses_neither(configure, trained, tmp_path):
+    async def stop(*_):
+        signal.raise_signal(signal.SIGTERM)
+        await asyncio.Event().wait()
+
+    def count(event, _, fun_name="", **__):
+        counts[event.rpartition("/")[2], fun_name] += 1
+
+    config, counts = configure(tmp_path), Counter()
+    jax.monitoring.register_event_duration_secs_listener(count)
+    with mock.patch.object(Evaluator, "run", stop), pytest.raises(Stopped, match="Stopped after step 1"):
+        jaxrl.train(config)
+    jax.monitoring.unregister_event_duration_listener(count)
+    assert saved(tmp_path) == [1] and not (tmp_path / "metrics.jsonl").exists()
+    assert counts["backend_compile_duration", "jit(train_step)"] == 1  # ahead of the step, which then found it
     jaxrl.train(config)
     assert_same_run(tmp_path, trained)
 
@@ -235,7 +256,7 @@ def test_an_episode_that_exits_or_is_cancelled_does_not_pass_for_success(configu
     config = configure(tmp_path)
     config.data.max_prompt_tokens = 8
     config.rollout.episode = episode
-    with pytest.raises(Stopped, match=f"failed on every response.*{type(error).__name__}") as stop:
+    with pytest.raises(Stopped, match=f"failed in every group.*{type(error).__name__}") as stop:
         jaxrl.train(config)
     assert stop.value.exit_code == 1
 

@@ -15,6 +15,8 @@ import jax
 from jaxrl.user_cache import cache_folder
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_LEAST_SECONDS = "jax_persistent_cache_min_compile_time_secs"  # of a program that the cache keeps
+_JAX_LEAST_SECONDS = 1.0
 _our_cache_folders: set[str | None] = {None}
 
 
@@ -33,6 +35,8 @@ def configure_process(shared_folder: str | None = None) -> None:
     if "://" in (jax.config.values["jax_compilation_cache_dir"] or ""):
         # On GPU, JAX would put XLA's own caches there too, and XLA can open only local paths.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+    elif _LEAST_SECONDS not in map(str.lower, os.environ) and jax.config.values[_LEAST_SECONDS] == _JAX_LEAST_SECONDS:
+        jax.config.update(_LEAST_SECONDS, 0.0)  # A disk gives back even the smallest program sooner than the compiler.
 
 
 @contextmanager

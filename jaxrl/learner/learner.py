@@ -50,7 +50,7 @@ class Learner:
         settings = StepSettings.of(config)
         auxiliary = AuxiliaryModels.of(model, config)
         self._settings = settings
-        self._step = jit_train_step(model, auxiliary, settings)
+        self.train_step = jit_train_step(model, auxiliary, settings)
         jit_per_token = partial(jax.jit, out_shardings=model.layout.sharding(None, "tokens"))
         self._policy_logprobs = jit_per_token(partial(batch_logprobs, model, settings.temperature))
         if auxiliary.reference:
@@ -109,7 +109,7 @@ class Learner:
         metrics = []
         for number, batch in enumerate(batches * self._settings.algorithm.epochs):
             batch = batch._replace(on_policy=self.model.layout.put(np.asarray(number == 0)))
-            self.state, update_metrics = self._step(self.state, self.frozen, batch, self.auxiliary_params)
+            self.state, update_metrics = self.train_step(self.state, self.frozen, batch, self.auxiliary_params)
             metrics.append(update_metrics)
         return jax.device_get(metrics)
 
@@ -123,10 +123,15 @@ class Learner:
         mean_gaps = jax.jit(_mean_gaps, out_shardings=self.model.layout.sharding())
         return jax.device_get(mean_gaps(self._policy_logprobs(self.policy, whole), whole))
 
-    def summed_losses(self, batch: Batch[np.ndarray]) -> Float[np.ndarray, " trajectories"]:
-        """Each trajectory's cross-entropy, summed over its loss tokens. `batch` is this host's part."""
+    def summed_losses(
+        self, batch: Batch[np.ndarray], policy: Params | None = None
+    ) -> Float[np.ndarray, " trajectories"]:
+        """Each trajectory's cross-entropy, summed over its loss tokens. `batch` is this host's part.
+
+        `policy` stands in for the present weights.
+        """
         whole = self._to_devices(batch)
-        return jax.device_get(self._summed_losses(self._policy_logprobs(self.policy, whole), whole))
+        return jax.device_get(self._summed_losses(self._policy_logprobs(policy or self.policy, whole), whole))
 
     def _to_devices(self, batch: Batch[np.ndarray]) -> Batch[Array]:
         while self.capacity < batch.count:

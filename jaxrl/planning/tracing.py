@@ -8,7 +8,7 @@ import re
 import jax
 import numpy as np
 from jax.experimental import topologies
-from jax.stages import Traced
+from jax.stages import Traced, Wrapped
 
 from jaxrl.config import Config
 from jaxrl.errors import UserError
@@ -31,8 +31,13 @@ def tpu_devices(topology: str, slices: int = 1) -> list[jax.Device]:
     return topologies.get_topology_desc(topology, "tpu", num_slices=slices, **paired).devices
 
 
-def trace_train_step(model: Transformer, config: Config, spec: PackingSpec, capacity: int | None = None) -> Traced:
-    """Traces the train step, ready to lower and compile. With a `capacity` of 1, it does not accumulate."""
+def trace_train_step(
+    model: Transformer, config: Config, spec: PackingSpec, capacity: int | None = None, step: Wrapped | None = None
+) -> Traced:
+    """Traces the train step, ready to lower and compile. With a `capacity` of 1, it does not accumulate.
+
+    Given a learner's own `step`, that need not trace or compile again.
+    """
     layout = model.layout
     empty = pack([], [], spec)
 
@@ -47,7 +52,7 @@ def trace_train_step(model: Transformer, config: Config, spec: PackingSpec, capa
     rest = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=layout.sharding()), empty[1:])
     state = describe_state(model, config)
     frozen = describe_frozen(model, config)
-    step = jit_train_step(model, AuxiliaryModels.of(model, config), settings)
+    step = step or jit_train_step(model, AuxiliaryModels.of(model, config), settings)
     return step.trace(state, frozen, Batch(micro, *rest), describe_auxiliary(model, config))
 
 

@@ -13,7 +13,8 @@
                     ...                                         # write the arrays and the record
             run.log(...)
 
-A `Run` touches no device, event loop or signal handler, so any thread may use it, one thread at a time.
+A `Run` touches no device, event loop or signal handler, so any thread may use it, one thread at a time. Logs
+are written in the background. They are complete before each checkpoint, which is what a resume needs, and at the end.
 """
 
 import dataclasses
@@ -23,6 +24,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
@@ -32,6 +34,7 @@ from jaxrl.appo_config import AppoConfig
 from jaxrl.config import Config
 from jaxrl.errors import Stopped
 from jaxrl.runs import checkpoints
+from jaxrl.runs.log_writer import LogWriter
 from jaxrl.runs.records import Description
 from jaxrl.runs.run_folder import RunFolder
 from jaxrl.telemetry.compiles import CompileCounter
@@ -79,10 +82,12 @@ class Run(Generic[Progress]):
         self._stride = stride
         self._cleanup = ExitStack()
         self._display = Display(config.steps, wording.status)
+        self._logs = LogWriter()
         self._trackers: list[BackgroundTracker] = []
         self._responses: Sequence[Response] = ()  # for the trackers, with the next line
         self._compiles = CompileCounter()
         self._checked: epath.Path | None = None  # a checkpoint whose files have been found whole
+        self._compiles_of_line_0 = 0  # which `_compiles` has counted too
         self._mark_saved()
 
     def __enter__(self) -> Self:
@@ -95,7 +100,8 @@ class Run(Generic[Progress]):
         self.close()
 
     def close(self) -> None:
-        self._cleanup.close()
+        with self._cleanup:
+            self._logs.close()  # first, since it feeds the trackers and needs the folder's lock
 
     @property
     def step(self) -> int:
@@ -146,20 +152,40 @@ class Run(Generic[Progress]):
         # With no checkpoint, even the evaluation at step 0 may have had other settings.
         return self.folder.roll_back(self.step or -1)
 
-    def log_responses(self, step: int, responses: Sequence[Response]) -> None:
+    def log_responses(self, step: int, make_records: Callable[[], Sequence[Response]]) -> None:
         """Writes a step's responses to `trajectories/`, and picks some for the trackers' table."""
-        self.folder.write_responses("trajectories", step, responses)
-        self._responses = sample_responses(responses, step, self._config.wandb)
+
+        def write() -> None:
+            records = make_records()
+            self.folder.write_responses("trajectories", step, records)
+            self._responses = sample_responses(records, step, self._config.wandb)
+
+        self._logs.submit(write)
+
+    def log_evaluation(self, step: int, records: Sequence[Response]) -> None:
+        """Writes an evaluation's responses to `evaluations/`."""
+        self._logs.submit(partial(self.folder.write_responses, "evaluations", step, records))
+
+    def show_progress(self) -> None:
+        """Shows that the current step is done. Its line may yet wait for a checkpoint or an evaluation."""
+        self._display.show({"step": self.step, **self.progress.metrics})
 
     def log(self, more: Line) -> Line:
         """Logs the current step's metrics, and `more`, as one line. Returns that line."""
-        line: Line = {"step": self.step, **self.progress.metrics, **more, "compiles": self._compiles.take()}
-        self.folder.append("metrics", [line])
-        for tracker in self._trackers:
-            tracker.log(line, self._responses)
-        self._responses = ()
-        self._display.show(line)
+        compiles = self._compiles.take() - self._compiles_of_line_0
+        self._compiles_of_line_0 = 0
+        line: Line = {"step": self.step, **self.progress.metrics, **more, "compiles": compiles}
+        self._log_line(line, with_responses=True)
         return line
+
+    def log_start(self, metrics: Line, compiles: int) -> None:
+        """Logs line 0 after the first step has been trained, and before that step's own line."""
+        self._compiles_of_line_0 = compiles
+        self._log_line({"step": 0, **metrics, "compiles": compiles}, with_responses=False)
+
+    def wait_for_logs(self) -> None:
+        """Returns when all that has been logged is in the folder. Raises if some of it could not be written."""
+        self._logs.wait()
 
     def evaluation_due(self) -> bool:
         return self.step == 0 or self.finished or self._reached_multiple_of(self._config.eval.every)
@@ -173,6 +199,7 @@ class Run(Generic[Progress]):
     @contextmanager
     def saving(self) -> Iterator[dict[str, object]]:
         """Yields the record for the block to save beside its arrays. The step counts as saved if the block succeeds."""
+        self.wait_for_logs()
         yield {**self._description, "progress": dataclasses.asdict(self.progress)}
         self._mark_saved()
 
@@ -180,6 +207,17 @@ class Run(Generic[Progress]):
         """Returns the error that ends the run on a stop signal. The loop saves as that passes through it."""
         position = self._wording.position.format(step=self.step)
         return Stopped(f"Stopped after {position}. Run the same command to resume.", 128 + signal_number)
+
+    def _log_line(self, line: Line, *, with_responses: bool) -> None:
+        def write(line: Line) -> None:
+            self.folder.append("metrics", [line])
+            for tracker in self._trackers:
+                tracker.log(line, self._responses if with_responses else ())
+            if with_responses:
+                self._responses = ()
+
+        self._logs.submit(partial(write, dict(line)))
+        self._display.show(line)
 
     def _reached_multiple_of(self, every: int) -> bool:
         """Whether the last step reached or crossed a multiple of `every`. 0 means never."""

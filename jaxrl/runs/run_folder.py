@@ -219,5 +219,5 @@ def with_nulls(line: Mapping[str, Value]) -> dict[str, Value | None]:
 
 def json_lines(records: Iterable[Mapping[str, object]]) -> bytes:
     """A lone surrogate, which a user's error text may hold, is written as JSON's own escape for it."""
-    text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-    return text.encode(errors="backslashreplace")
+    lines = (json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") for record in records)
+    return b"\n".join([*lines, b""])

@@ -21,10 +21,12 @@ class Display:
         self._steps = steps
         self._status = status
         self._bar: tqdm | None = None
+        self._shown_step: float | None = None
         self._cleanup = ExitStack()
 
     def show(self, line: Line) -> None:
-        if "loss" in line:  # the line of step 0 has only an evaluation
+        """A step that comes again shows only its evaluations."""
+        if "loss" in line and line["step"] != self._shown_step:  # the line of step 0 has only an evaluation
             self._advance(line)
         for key in line:
             if key.startswith("eval/") and key.endswith("/accuracy"):
@@ -38,6 +40,7 @@ class Display:
 
     def _advance(self, line: Line) -> None:
         step = number(line, "step")
+        self._shown_step = step
         status = self._status(line)
         if self._bar is None:
             bar = tqdm(total=self._steps, initial=step, bar_format=_BAR_FORMAT, disable=None, dynamic_ncols=True)

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import jax
 import numpy as np
@@ -30,6 +30,7 @@ PHASES = (
     "unknown",
 )
 _PEAKS = ("peak_mib", "allocator_peak_mib", "host_peak_mib")
+_EXCESS = "excess"  # Used less capacity: the headroom negated, so that it combines by its maximum, as the peaks do.
 _MOST_WAITING_ROWS = 100_000  # while storage stalls; then the oldest go
 _NOTHING = -(2**31)  # stands for no reading, and loses to any in a maximum
 
@@ -52,8 +53,6 @@ class MemoryMonitor:
         self._warned: set[str] = set()
         self._high_water: dict[tuple[str, int], int] = {}  # by kind of peak and device
         self._peaks: dict[tuple[str, str], int] = {}  # by kind of peak and phase, since the last line
-        # Used less capacity: the headroom negated, so that it combines by its maximum, as the peaks do.
-        self._excess = _NOTHING
         self._worst_excess = _NOTHING
 
     def __enter__(self) -> "MemoryMonitor":
@@ -80,14 +79,17 @@ class MemoryMonitor:
                 self.step = step
                 self.phase = phase if phase in PHASES else "unknown"
 
-    def take_metrics(self) -> dict[str, int | str]:
-        """Returns the peaks since the last call, each the largest of any device or host. All hosts must call it."""
-        keys = [(kind, phase) for kind in _PEAKS for phase in PHASES]
+    def take_metrics(self, phases: Collection[str] = PHASES) -> dict[str, int | str]:
+        """Returns the peaks of `phases` since they were last taken, each the largest of any device or host.
+
+        All hosts must call it.
+        """
+        keys = [(kind, phase) for kind in _PEAKS for phase in PHASES]  # one shape, so that it compiles once
         with self._lock:
             self._try("read the memory", self._observe)
-            figures = np.array([*(self._peaks.get(key, _NOTHING) for key in keys), self._excess], np.int32)
-            self._peaks = {}
-            self._excess = _NOTHING
+            taken = {key: self._peaks.pop(key) for key in list(self._peaks) if key[1] in phases}
+        own_excess = max(taken.get((_EXCESS, phase), _NOTHING) for phase in phases)
+        figures = np.array([*(taken.get(key, _NOTHING) for key in keys), own_excess], np.int32)
         if jax.process_count() > 1:
             figures = multihost_utils.process_allgather(figures).max(0)
         *peaks, excess = figures.tolist()
@@ -111,7 +113,8 @@ class MemoryMonitor:
                 if level:
                     peak = self._note_peak(kind, reading.number, level)
                     if level.capacity:
-                        self._excess = max(self._excess, peak - level.capacity)
+                        key = (_EXCESS, self.phase)
+                        self._peaks[key] = max(peak - level.capacity, self._peaks.get(key, _NOTHING))
         return readings, host
 
     def _note_peak(self, kind: str, number: int, level: Level) -> int:

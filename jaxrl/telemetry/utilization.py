@@ -34,7 +34,7 @@ def seconds_at_peak(
     for batch in batches:
         micro = batch.micro
         positions = micro.rows.positions[micro.real]
-        flops += head_flops(model, int(micro.loss_mask.sum()))
+        flops += head_flops(model, int(np.count_nonzero(micro.loss_mask)))
         for learner in filter(None, (model, critic)):
             flops += projection_flops(learner, len(positions)) + attention_flops(learner, positions)
     return epochs * flops / (devices.size * peak * 1e12)

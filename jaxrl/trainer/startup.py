@@ -49,7 +49,7 @@ def start_training(config: Config, *, own_loop: bool) -> Iterator[TrainingRun | 
             with (
                 hosts.catching_stop_signals(),
                 stopping_when_blocked(trainer, loop),
-                TrainingRun(trainer, loop, first_step_is_logged) as run,
+                TrainingRun(trainer, loop, first_step_is_logged, own_loop=own_loop) as run,
             ):
                 first_step = run.step
                 yield run
@@ -90,14 +90,19 @@ def _build_trainer(
     embedded = data.start(hosts.worker, loop, cleanup)
     warn_if_too_large(config, base.model, data.packing, embedded)
     run.describe(description, base.pretrained.folder)
-    log.info("Loading the weights. The first evaluation and the first step also compile, which can take minutes.")
+    log.info("Loading the weights. The first step also compiles, which can take minutes.")
     loop.run(hosts.worker.call(Worker.begin_training))
+    newest = run.latest_checkpoint()
+    if embedded and not (newest and int(newest.name) >= config.steps):
+        loop.run(hosts.worker.call(Worker.prepare_sampler, embedded))
     if checkpoint := run.latest_checkpoint(lambda checkpoint: loop.run(_load_checkpoint(hosts.worker, checkpoint))):
         run.resume(Progress.of(checkpoints.read_record(checkpoint)))
     else:
         loop.run(hosts.worker.call(Worker.initialise, initial_weights))
     loop.run(hosts.worker.call(Worker.finish_loading, embedded, data.packing.capacity, reference))
     is_logged = run.roll_back()
+    if not run.finished and not config.sft.enabled:  # Fine-tuning has nothing to do meanwhile.
+        loop.run(hosts.worker.call(Worker.prepare_train_step, data.packing))
     control = RunControl(run, hosts)
     return Trainer(config, control, base.model, data.source(control, loop)), is_logged
 

@@ -12,6 +12,7 @@ from jaxrl.config import Config
 from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.models.transformer import Transformer
 from jaxrl.telemetry import summaries
+from jaxrl.telemetry.compiles import CompileCounter
 from jaxrl.telemetry.metrics import Line, Metrics
 from jaxrl.telemetry.utilization import seconds_at_peak
 from jaxrl.trainer.run_control import RunControl
@@ -33,9 +34,18 @@ class Trainer(Generic[Step]):
         self._worker = self.hosts.worker
         self._critic = AuxiliaryModels.of(model, config).critic
         self._evaluation: Metrics | None = None  # of the current weights, once there is one
+        self._owes_line_0 = self.run.step <= 1 and not next(self.run.folder.metrics(), None)
         self._shards_of_hosts: list[list[int]] = []
         # Updates and saves run here, one at a time, so that an episode that blocks the loop cannot leave one half done.
         self._state_thread = ThreadPoolExecutor(1, "jaxrl-state")
+
+    @property
+    def can_evaluate_later(self) -> bool:
+        """Whether the evaluation of the untrained model can wait until after step 1, and read its weights again then.
+
+        Those of `model.init_from` belong to another run, which may have deleted them.
+        """
+        return self.run.step == 0 and self.source.has_held_out_sets and not self.config.model.init_from
 
     async def collect(self) -> Step:
         """Gathers what the next step is to train on."""
@@ -50,12 +60,16 @@ class Trainer(Generic[Step]):
         progress = self.run.progress
         self.run.progress = replace(progress, metrics=progress.metrics | self.source.take_metrics())
         await self._worker.call(Worker.stop_profile)
+        self.run.show_progress()
         if self.run.checkpoint_due():
             await self.save()
         return await self.log_step()
 
     async def log_step(self) -> Line:
-        """Logs the current step's line, with an evaluation if one is due."""
+        """Logs the current step's line, with an evaluation if one is due. Line 0 comes first, if it is missing."""
+        if self._owes_line_0 and self.run.step > 0 and not self.config.model.init_from:
+            await self._log_untrained()
+        self._owes_line_0 = False
         evaluation = await self.evaluate() if self.run.evaluation_due() else {}
         memory = await self._worker.call(Worker.memory_metrics)
         line = self.run.log({**evaluation, **memory})
@@ -65,12 +79,7 @@ class Trainer(Generic[Step]):
     async def evaluate(self) -> Metrics:
         """Scores the current weights on any held-out sets, and saves the responses. It does so once for each step."""
         if self._evaluation is None and self.source.has_held_out_sets:
-            step = self.run.step
-            started_at = time.monotonic()
-            await self.control.enter_phase(step, "validation")
-            metrics, responses = await self.source.evaluate(step)
-            self.run.folder.write_responses("evaluations", step, responses)
-            self._evaluation = {**metrics, "time/eval": time.monotonic() - started_at}
+            self._evaluation = await self._evaluate(self.run.step)
         return dict(self._evaluation or {})
 
     async def save(self) -> None:
@@ -89,6 +98,26 @@ class Trainer(Generic[Step]):
         """Ends any sampling, and waits for the last checkpoint."""
         await self.source.close()
         await self.wait_for_checkpoints()
+
+    async def _evaluate(self, step: int) -> Metrics:
+        started_at = time.monotonic()
+        await self.control.enter_phase(step, "validation")
+        metrics, responses = await self.source.evaluate(step)
+        self.run.log_evaluation(step, responses)
+        return {**metrics, "time/eval": time.monotonic() - started_at}
+
+    async def _log_untrained(self) -> None:
+        """Evaluates the weights from before step 1, and logs line 0."""
+        compiles = CompileCounter()
+        evaluation: Metrics = {}
+        if self.source.has_held_out_sets:
+            await self.source.release_devices()
+            await self._worker.call(Worker.evaluate_untrained, True)
+            evaluation = await self._evaluate(0)
+            await self._worker.call(Worker.evaluate_untrained, False)
+            await self.source.release_devices()
+        memory = await self._worker.call(Worker.memory_metrics, ("initializing", "validation"))
+        self.run.log_start({**evaluation, **memory}, compiles.take())
 
     def _in_state_thread(self, work: Callable[[], Coroutine[object, None, None]]) -> Future[None]:
         return self._state_thread.submit(lambda: asyncio.run(work()))
@@ -109,7 +138,7 @@ class Trainer(Generic[Step]):
         self.run.progress = self.source.progress_after(collected, step, metrics)
 
     async def _learn(self, step: int, collected: Step) -> Metrics:
-        """Updates the weights on each mini-batch, and meanwhile saves the responses."""
+        """Updates the weights on each mini-batch, and meanwhile starts to save the responses."""
         config = self.config
         started_at = time.monotonic()
         packers, of_planning = self.source.plan_batches(collected, step)
@@ -118,7 +147,8 @@ class Trainer(Generic[Step]):
         batches = await stage_batches(packers, self._worker, self._shards_of_hosts, self.model.layout)
         await self.control.enter_phase(step, "actor_update")
         updating = asyncio.create_task(self._worker.call(Worker.update))
-        await asyncio.to_thread(self._log_responses, step, collected)
+        await asyncio.sleep(0)  # for the devices to start
+        self.run.log_responses(step, partial(self.source.records, collected, step))
         at_peak = await asyncio.to_thread(
             seconds_at_peak,
             self.model,
@@ -132,6 +162,3 @@ class Trainer(Generic[Step]):
         metrics["time/train"] = seconds
         metrics["time/mfu"] = None if at_peak is None else at_peak / seconds
         return metrics
-
-    def _log_responses(self, step: int, collected: Step) -> None:
-        self.run.log_responses(step, self.source.records(collected, step))

@@ -20,21 +20,26 @@ class TrainingRun:
 
     Each call blocks until it is done. If the run has to end early, as on a stop signal, the call saves the last whole
     step and raises `Stopped`.
+
+    With `own_loop`, the user's code runs between the calls, and may read the run's folder or change its reward. So
+    line 0 comes before step 1, and no call leaves a log unwritten.
     """
 
     is_leader = True
 
-    def __init__(self, trainer: Trainer, loop: EventLoop, first_step_is_logged: bool) -> None:
+    def __init__(self, trainer: Trainer, loop: EventLoop, first_step_is_logged: bool, *, own_loop: bool) -> None:
         self._trainer = trainer
         self._loop = loop
         self._run = trainer.run
         self._first_step_is_logged = first_step_is_logged
+        self._own_loop = own_loop
         self._collected: Collected | None = None  # from `collect` until `update`
         self._ended = ""  # why the run takes no more calls
         self._in_call = threading.Lock()
 
     def __enter__(self) -> Self:
-        if not self._first_step_is_logged:
+        logs_after_step_1 = self._trainer.can_evaluate_later and not self._own_loop
+        if not self._first_step_is_logged and not logs_after_step_1:
             try:
                 self._await(self._trainer.log_step)
             except BaseException:
@@ -107,6 +112,7 @@ class TrainingRun:
 
     def metrics(self) -> list[Line]:
         """Reads the lines of `metrics.jsonl`."""
+        self._run.wait_for_logs()
         return list(self._run.folder.metrics())
 
     @contextmanager
@@ -124,10 +130,14 @@ class TrainingRun:
     def _await(self, work: Callable[[], Coroutine[object, None, Result]]) -> Result:
         """Runs `work` on the event loop. Any error ends the run, since it may leave a step half done."""
         try:
-            return self._loop.run(work())
+            result = self._loop.run(work())
+            if self._own_loop:
+                self._run.wait_for_logs()
+            return result
         except Stopped:
             self._ended = "it has stopped"
             self._loop.run(self._trainer.save())
+            self._run.wait_for_logs()
             raise
         except BaseException as error:
             self._ended = f"an earlier call raised {type(error).__name__}"

@@ -1,7 +1,7 @@
 """Everything that touches the devices. Every host has one `Worker`, and runs the same commands on it."""
 
 import gc
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -15,19 +15,21 @@ from jaxrl.config import Config
 from jaxrl.data.text import text_of
 from jaxrl.errors import UserError
 from jaxrl.hosts.cluster import wait_for_all_hosts
+from jaxrl.hosts.compiling import BackgroundCompiler
 from jaxrl.learner.auxiliary import AuxiliaryModels, AuxiliaryParams, weight_paths
 from jaxrl.learner.learner import Learner
 from jaxrl.learner.loss import Metrics as UpdateSums
 from jaxrl.learner.optimizer import TrainState
-from jaxrl.learner.packing import Batch
+from jaxrl.learner.packing import Batch, PackingSpec
 from jaxrl.learner.state import describe_auxiliary, describe_frozen, describe_state
 from jaxrl.models import weights
 from jaxrl.models.checkpoints.reader import HFCheckpoint
 from jaxrl.models.transformer import Params
+from jaxrl.planning.tracing import trace_train_step
 from jaxrl.runs import checkpoints
 from jaxrl.samplers.embedded.engine import Engine
 from jaxrl.samplers.embedded.spec import SamplerSpec
-from jaxrl.telemetry.memory import MemoryMonitor
+from jaxrl.telemetry.memory import PHASES, MemoryMonitor
 from jaxrl.telemetry.out_of_memory import explain_out_of_memory
 from jaxrl.telemetry.profiles import Profiler
 from jaxrl.trainer.base_model import BaseModel
@@ -55,9 +57,13 @@ class Worker:
         self._loaded: TrainState | None = None  # until the learner takes it
         self._publisher: Publisher | None = None
         self._engine: Engine | None = None
+        self._evaluates_untrained = False
+        self._untrained: Params = {}  # read only if they are asked for, since a fleet may still have them
         cleanup.push(self._explain_out_of_memory)
         if config.model.dtype == "float32" and self.model.layout.platform != "cpu":
             self._set_matmul_precision("highest")  # the default rounds the operands
+        self._compiler = BackgroundCompiler(self.model.layout.platform, spare_cores=1)
+        cleanup.callback(self._compiler.close)
 
     def begin_training(self) -> None:
         """Starts the telemetry. Then comes `read_checkpoint` or `initialise`, and then `finish_loading`."""
@@ -70,6 +76,20 @@ class Worker:
         self.profiler = Profiler(self._run_dir, config.telemetry.profile_steps)
         self._cleanup.callback(self.profiler.stop)
         wait_for_all_hosts("begin_training")
+
+    def prepare_sampler(self, spec: SamplerSpec) -> None:
+        """Starts to compile the embedded sampler's programs, which need no weights."""
+        if self._compiler.can_run_beside_devices:
+            self._engine = self._new_engine(spec)
+            self._engine.devices.start_compiling(self._compiler)
+
+    def prepare_train_step(self, packing: PackingSpec) -> None:
+        """Starts to compile the train step, so that it is ready when the first batch has been sampled."""
+        trace = partial(trace_train_step, self.model, self.config, packing, step=self.learner.train_step)
+        if self._compiler.can_run_beside_devices:
+            self._compiler.compile(trace)
+        else:
+            self._compiler.lower(trace)
 
     def read_checkpoint(self, checkpoint: epath.Path) -> str:
         """Reads this host's shards of the state. Returns what is wrong with them, or ""."""
@@ -112,6 +132,11 @@ class Worker:
         """Loads only the policy: from the checkpoint `start`, or else from the base model."""
         self._build(spec, capacity, TrainState(self._read_trained(start), None), {})
 
+    def evaluate_untrained(self, enabled: bool) -> None:
+        """While this is enabled, samplers and held-out losses get the base model's weights. Training is untouched."""
+        self._evaluates_untrained = enabled
+        self._untrained = {}
+
     def enter_phase(self, step: int, phase: str) -> None:
         """Tells the telemetry what comes next. Raises if a checkpoint has failed in the background."""
         self._phase = phase
@@ -127,7 +152,7 @@ class Worker:
         config = self.config
         if self._publisher is None:
             self._publisher = Publisher(self.model, url, config.weights.full_every, config.hosts.timeout)
-        blocks = self._publisher.copy(self.learner.policy)
+        blocks = self._publisher.copy(self._policy())
         if config.sglang.colocate:
             self.learner.offload()  # first, so that a whole version means that every host has left the GPUs
         return self._publisher.write(blocks, version)
@@ -145,12 +170,13 @@ class Worker:
         return self.learner.logprob_gaps(own_part)
 
     def summed_losses(self, own_part: Batch[np.ndarray]) -> np.ndarray:
-        return self.learner.summed_losses(own_part)
+        return self.learner.summed_losses(own_part, self._policy())
 
     def offload(self) -> None:
         self.learner.offload()
 
     def update(self) -> list[UpdateSums]:
+        self._compiler.wait()
         return self.learner.update()
 
     def start_profile(self, step: int) -> None:
@@ -159,8 +185,8 @@ class Worker:
     def stop_profile(self) -> None:
         self.profiler.stop()
 
-    def memory_metrics(self) -> dict[str, int | str]:
-        return self.monitor.take_metrics()
+    def memory_metrics(self, phases: Collection[str] = PHASES) -> dict[str, int | str]:
+        return self.monitor.take_metrics(phases)
 
     def save(self, step: int, record: Mapping[str, object]) -> None:
         self.saver.save(step, checkpoints.items_of(self.learner.state), record)
@@ -178,8 +204,19 @@ class Worker:
         frozen = self._read_base(describe_frozen(self.model, self.config))
         self.learner = Learner(self.model, self.config, capacity, state, frozen, auxiliary)
         self._cleanup.callback(self._free)
-        if spec:
-            self._engine = Engine(self.model, spec, lambda: self.learner.policy, self._text_of)
+        if spec and not self._engine:
+            self._engine = self._new_engine(spec)
+
+    def _new_engine(self, spec: SamplerSpec) -> Engine:
+        return Engine(self.model, spec, self._policy, self._text_of)
+
+    def _policy(self) -> Params:
+        """The weights to sample with, or to evaluate."""
+        if self._evaluates_untrained and not self._untrained:
+            # A sampler takes its copy from host memory. A loss needs them on the devices, in the gradients' room.
+            on_host = not self.config.sft.enabled and self.model.layout.platform != "cpu"
+            self._untrained = self._read_base(weights.describe(self.model, self.learner.state.params, host=on_host))
+        return self.learner.policy | self._untrained
 
     def _free(self) -> None:
         """Frees the arrays for a later run in this process, even if a variable still holds this one."""
@@ -187,6 +224,7 @@ class Worker:
             self._engine.release()
         self._engine = None
         self._publisher = None
+        self._untrained = {}
         del self.learner
 
     def _initial_state(self, start: epath.Path | None) -> TrainState:

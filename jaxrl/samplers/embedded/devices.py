@@ -4,15 +4,17 @@ A host gives and gets the arrays of its own data shards only, so nothing here gr
 """
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.stages import Compiled, Lowered, Traced
+from jax.stages import Compiled, Traced
 
+from jaxrl.hosts.compiling import BackgroundCompiler
 from jaxrl.kernels.paged.types import PagedBatch
 from jaxrl.models.transformer import Params, Transformer, UnstackedParams
 from jaxrl.samplers.embedded import inputs, programs
@@ -39,7 +41,7 @@ class Devices:
         )
         self._cache_shardings = jax.tree.map(lambda shape: shape.sharding, self._cache_shapes)
         self._empty_cache = jax.jit(self._zeros, out_shardings=self._cache_shardings)
-        self._compiled: dict[str, Compiled] = {}
+        self._compiled: dict[str, Future[Compiled]] = {}
         self.weights: UnstackedParams | None = None
         self.cache: Cache | None = None
 
@@ -48,17 +50,20 @@ class Devices:
         """The data shards that this host has a device of."""
         return self.model.layout.own_shards("tokens")
 
+    def start_compiling(self, compiler: BackgroundCompiler) -> None:
+        """After this, a pass waits only for its own program."""
+        self._compiled = {name: compiler.compile(trace) for name, trace in self._tracers().items()}
+
     def load(self, read_weights: Callable[[], Params]) -> None:
-        """Copies the trainer's weights and empties the cache. The first call compiles every program.
+        """Copies the trainer's weights and empties the cache. It compiles every program, unless that has begun.
 
         A server's `read_weights` makes new arrays, which are gone again before the cache takes their room.
         """
         self.release()
         if not self._compiled:
-            lowered = {name: traced.lower() for name, traced in self.trace().items()}
-            # Several hosts tune GPU kernels together, and so must compile in one order.
-            with ThreadPoolExecutor(len(lowered) if jax.process_count() == 1 else 1) as threads:
-                self._compiled = dict(zip(lowered, threads.map(Lowered.compile, lowered.values()), strict=True))
+            with closing(BackgroundCompiler(self.model.layout.platform)) as compiler:
+                self.start_compiling(compiler)
+                compiler.wait()
         self.weights = jax.block_until_ready(self._copier.copy(read_weights()))
         self.cache = self._empty_cache()
 
@@ -67,21 +72,21 @@ class Devices:
         self.cache = None
 
     def copy(self, copies: dict[int, dict[str, Copies]]) -> None:
-        self.cache = self._compiled["copy"](self.cache, self._put(copies))
+        self.cache = self._compiled["copy"].result()(self.cache, self._put(copies))
 
     def prefill(self, batches: dict[int, PagedBatch]) -> dict[int, np.ndarray | None]:
         """Returns the tokens' routes, if they are recorded."""
-        self.cache, routes = self._compiled["prefill"](self.weights, self.cache, self._put(batches))
+        self.cache, routes = self._compiled["prefill"].result()(self.weights, self.cache, self._put(batches))
         return self._get(routes)
 
     def decode(self, width: int, batches: dict[int, tuple[PagedBatch, SlotSettings]]) -> dict[int, Burst[np.ndarray]]:
-        self.cache, burst = self._compiled[f"decode_{width}"](self.weights, self.cache, *self._put(batches))
+        program = self._compiled[f"decode_{width}"].result()
+        self.cache, burst = program(self.weights, self.cache, *self._put(batches))
         return self._get(burst)
 
     def trace(self) -> dict[str, Traced]:
         """Every program, traced from shapes alone, so the devices need not be present."""
-        decoding = {f"decode_{width}": self.trace_decode(width) for width in self.spec.widths}
-        return {"copy": self.trace_copy(), "prefill": self.trace_prefill(), **decoding}
+        return {name: trace() for name, trace in self._tracers().items()}
 
     def trace_copy(self) -> Traced:
         copy = jax.jit(
@@ -96,6 +101,13 @@ class Devices:
     def trace_decode(self, width: int) -> Traced:
         idle = inputs.decode_batch([], width, self.spec)
         return self._trace_pass(programs.decode, idle, inputs.slot_settings([], width, pause_at=0))
+
+    def _tracers(self) -> dict[str, Callable[[], Traced]]:
+        """First the programs that a step starts with, and of those the slowest to compile."""
+        widest, *narrower = (
+            (f"decode_{width}", partial(self.trace_decode, width)) for width in reversed(self.spec.widths)
+        )
+        return dict([widest, ("prefill", self.trace_prefill), ("copy", self.trace_copy), *narrower])
 
     def _trace_pass(self, program: Callable[..., object], *one_shard: object) -> Traced:
         outputs = (self._cache_shardings, self._by_shard)

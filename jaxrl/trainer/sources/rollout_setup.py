@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from etils import epath
 
 from jaxrl.config import Config
+from jaxrl.data.text import decoder_of
 from jaxrl.hosts.remote import Remote
 from jaxrl.learner.auxiliary import check_auxiliary
 from jaxrl.learner.objectives import check_objective
@@ -55,6 +56,8 @@ class _Tasks:
     def __init__(self, base: BaseModel, start_engine: StartEngine, folder: RunFolder, cleanup: ExitStack) -> None:
         config = base.config
         harnesses, eval_harnesses = start_harnesses(config, cleanup)  # first, so that a mistake costs no download
+        for harness in harnesses.values():
+            harness.scorer.warm_up()
         check_reference(config, base, folder)
         base.check()
         model = base.model
@@ -90,6 +93,7 @@ class _Tasks:
         if engine.probe:
             loop.run(engine.probe(next(iter(tasks.values())).problems, self.packing, progress.step))
         sampler = engine.sampler
+        decoder_of(self._base.tokenizer)  # It is built now, while programs compile, and not while the devices wait.
         mixture = Mixture({name: task.source for name, task in tasks.items()}, config, progress.draws, progress.mixture)
         runners = TaskRunners(sampler, {name: task.runner(sampler) for name, task in tasks.items()})
         collector = engine.make_collector(runners, mixture, config)

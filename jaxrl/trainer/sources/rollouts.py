@@ -73,7 +73,7 @@ class Rollouts(Source[Rollout]):
         await control.enter_phase(step, "rollout")
         groups = await control.unless_stopped(self.collector.collect(step))
         self._alarms.check_failures(groups.errors, groups.failures, len(groups.scored))
-        await control.unless_stopped(self.sampler.release())
+        await self.release_devices()
         return Rollout(groups, self.mixture.take_metrics(), started_at, published_at, sampled_at=time.monotonic())
 
     def plan_batches(self, collected: Rollout, step: int) -> tuple[Sequence[PackBatch], Metrics]:
@@ -102,6 +102,9 @@ class Rollouts(Source[Rollout]):
     async def evaluate(self, step: int) -> Evaluated:
         await self.control.unless_stopped(self.sampler.publish(step))
         return await self.control.unless_stopped(self.evaluator.run(step))
+
+    async def release_devices(self) -> None:
+        await self.control.unless_stopped(self.sampler.release())
 
     def pass_rates(self, task: str) -> dict[int, float]:
         tasks = list(self.config.tasks) or [""]

@@ -61,7 +61,11 @@ class Source(Protocol[Step]):
         """Warns of a run that is going badly, or stops it."""
 
     async def evaluate(self, step: int) -> Evaluated:
-        """Scores the trainer's present weights, which are those after `step`."""
+        """Scores the weights that the workers give out, which are those after `step`."""
+
+    async def release_devices(self) -> None:
+        """Has a sampler free the memory that it shares with the trainer, until it is next used."""
+        return
 
     def pass_rates(self, task: str) -> dict[int, float]: ...
 

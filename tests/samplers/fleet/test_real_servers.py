@@ -209,8 +209,9 @@ def test_colocated_servers_and_trainer_take_turns(dense, task, tmp_path, monkeyp
     assert seen.pop(0) == ("finish_loading", "releasing", "device")
     assert seen.pop(1) == ("logprob_gaps", "releasing", "device")
     assert seen.pop(1) == ("offload", "releasing", "pinned_host")
+    assert seen.pop(2) == ("publish_to_store", "releasing", "pinned_host")  # the untrained weights, for line 0
     assert seen == ([("publish_to_store", "releasing", "pinned_host"), ("stage", "releasing", "device")] * 4)[:-1]
-    assert re.findall(r"jaxrl: (rel|res|ver)", dense.log.read_text()[before:]) == ["rel", "res", "ver"] * 5
+    assert re.findall(r"jaxrl: (rel|res|ver)", dense.log.read_text()[before:]) == ["rel", "res", "ver"] * 6
     assert max(column(tmp_path, "mismatch/max_logprob_gap")) < 1e-3
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
 
