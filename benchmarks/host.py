@@ -4,16 +4,17 @@ The tokenizer is SmolLM2's. Every response arrives at once, so none of this hide
 """
 
 import asyncio
-import json
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 from transformers import AutoTokenizer
 
+from benchmarks import turns
 from jaxrl.config import Config, DataConfig
 from jaxrl.data.prompts import PromptRenderer
 from jaxrl.data.types import Problem
@@ -26,6 +27,8 @@ from jaxrl.rollout.chat import Chat
 from jaxrl.rollout.collection import Rounds
 from jaxrl.rollout.groups import GroupRunner, TaskRunners
 from jaxrl.rollout.mixture import Mixture
+from jaxrl.runs.resume import Progress
+from jaxrl.runs.run import Run, Wording
 from jaxrl.runs.run_folder import RunFolder
 from jaxrl.samplers.types import Sampler, Sampling, Sequence
 from jaxrl.telemetry import summaries
@@ -46,12 +49,18 @@ ANSWERS = ("{0}", "{0}", "{0}", "{0}", "\\frac{{{0}}}{{{1}}}", "{0}\\sqrt{{{1}}}
 UPDATE = dict.fromkeys(("loss", "grad_norm", "tokens", "entropy", "clipped", "gap", "max_gap"), np.float32(1))
 
 
-def measure(smoke: bool, steps: int) -> dict[str, list[dict[str, float]]]:
-    """For each size, the parts of each step but the first, which starts the reward's worker."""
-    prompts, length = (2, 256) if smoke else (128, 8192)
-    with closing(Scorer(Config().reward)) as scorer, tempfile.TemporaryDirectory() as folder:
-        bench = Bench(scorer, RunFolder(folder), length)
-        return {f"{scale}x": [bench.step(scale * prompts) for _ in range(steps + 1)][1:] for scale in (1, 10)}
+def measure(prompts: int, length: int, steps: int) -> None:
+    config = Config()
+    with (
+        closing(Scorer(config.reward)) as scorer,
+        tempfile.TemporaryDirectory() as folder,
+        Run(RunFolder(folder), config, Progress(), Wording("", "", lambda _: "")) as run,
+    ):
+        bench = Bench(scorer, run, length)
+        for _ in range(steps):
+            parts = bench.step(prompts)
+            total = sum(parts.values())
+            turns.end_step(parts | {"total": total, "in_the_loop": total - parts["rest_of_the_logs"]})
 
 
 class Replay(Sampler):
@@ -70,8 +79,8 @@ class Replay(Sampler):
 class Bench:
     clock = staticmethod(time.perf_counter)
 
-    def __init__(self, scorer: Scorer, folder: RunFolder, length: int) -> None:
-        self.scorer, self.folder, self.length, self.rng = scorer, folder, length, np.random.default_rng(0)
+    def __init__(self, scorer: Scorer, run: Run[Progress], length: int) -> None:
+        self.scorer, self.run, self.length, self.rng = scorer, run, length, np.random.default_rng(0)
         self.config = config = Config()
         config.rollout.samples_per_prompt, config.rollout.max_new_tokens = SAMPLES, length
         config.data.shuffle, config.telemetry.peak_tflops = False, 1.0
@@ -100,7 +109,7 @@ class Bench:
         return Problem(index, prompt, label, {}), made
 
     def step(self, prompts: int) -> dict[str, float]:
-        """The calls of `Loop.step`, without those that go to the devices."""
+        """The calls of `Trainer.collect` and `Trainer.update`, without those that go to the devices."""
         config, seconds = self.config, {}
         config.rollout.prompts_per_step = prompts
         problems, responses = zip(*map(self.draw, range(prompts)), strict=True)
@@ -124,19 +133,16 @@ class Bench:
             with timed("packing"):
                 batches, _ = make_batches(groups.kept, 1, config, spec)
             with timed("metrics"):
+                self.run.log_responses(1, partial(summaries.step_records, groups, self.tokenizer, 1))
+                at_peak = seconds_at_peak(self.model, batches, peak_tflops=config.telemetry.peak_tflops)
                 metrics = summaries.update_metrics(batches, [UPDATE]) | summaries.collection_metrics(groups, 1)
-                metrics["time/mfu"] = seconds_at_peak(self.model, batches, peak_tflops=config.telemetry.peak_tflops)
-                self.folder.append("metrics", [metrics])
+                self.run.log(metrics | {"time/mfu": at_peak})
                 del batches
-            with timed("trajectories"):
-                self.folder.write_responses("trajectories", 1, summaries.step_records(groups, self.tokenizer, 1))
+            with timed("rest_of_the_logs"):  # A run goes on to its next step meanwhile.
+                self.run.wait_for_logs()
             return metrics
 
         metrics = asyncio.run(run())
         if metrics["tokens/packed"] < prompts * SAMPLES * self.length or abs(metrics["reward/accuracy"] - 0.5) > 0.01:
             raise RuntimeError(f"The step left out some of its work: {metrics}")
         return seconds
-
-
-if __name__ == "__main__":
-    print(json.dumps(measure(smoke=False, steps=1), indent=2))
