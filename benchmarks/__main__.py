@@ -32,6 +32,7 @@ from benchmarks import (
     tunix,
 )
 from benchmarks.environments import ENVIRONMENTS, ROOT, Failed
+from benchmarks.fleet import sync
 from benchmarks.harness import Bench
 from benchmarks.table import Line, markdown
 
@@ -49,6 +50,7 @@ ROWS: dict[str, Callable[[Bench], Iterable[Line]]] = {
     "padding": off_device.padding_row,
     "launch": launch.row,
     "host": off_device.host_row,
+    "sync": sync.row,
     "flat": flat.row,
     "atari": atari.row,
     "tpu": tpu.row,

@@ -127,20 +127,13 @@ def _read_version(updater: WeightUpdater, location: str, ranks: int) -> None:
             _slices = Slices(model, arrays, ranks)
         finally:
             DefaultModelLoader.postprocess_weights(model, device)
-    bytes_before = _bytes_read()
+    bytes_before = store.bytes_read()
     started = time.monotonic()
     _slices.read(store, version)
     held = sum(block.nbytes for block in _slices.blocks.values())
-    read = _bytes_read() - bytes_before
+    read = store.bytes_read() - bytes_before
     seconds = time.monotonic() - started
     log.info("jaxrl: version %s: read %d bytes in %.3f s for this rank's %d.", version, read, seconds, held)
-
-
-def _bytes_read() -> int:
-    import tensorstore as ts
-
-    metrics = ts.experimental_collect_matching_metrics("/tensorstore/kvstore/", include_zero_metrics=False)
-    return sum(metric["values"][0]["value"] for metric in metrics if metric["name"].endswith("/bytes_read"))
 
 
 def _weights_iterator(

@@ -54,6 +54,8 @@ class Lazy(_StandIn):
             return args[0].part(*args[1:4])
         if func in _LAZY_METHODS:
             return _LAZY_METHODS[func](*args)
+        if func is aten.copy_.default and not isinstance(args[0], Lazy):  # the usual case, spared the search below
+            return func(args[0], args[1].fetched(), *args[2:], **(kwargs or {}))
         if func._schema.is_mutable and isinstance(args[0], Lazy):  # The change would be lost, or spoil a delta's base.
             raise ValueError(f"its loader changes a tensor in place ({func})")
         fetched_args, fetched_kwargs = tree_map_only(Lazy, Lazy.fetched, (args, kwargs or {}))
@@ -141,28 +143,30 @@ class ShapeOnly(_StandIn):
 
 
 Fetch = Callable[[Published, Box], torch.Tensor]
+Wanted = dict[str, dict[Box, list[tuple[int, ...]]]]
 
 
 def lazy_tensors(
-    model: torch.nn.Module, arrays: Mapping[str, Array], fetch: Fetch
+    model: torch.nn.Module, arrays: Mapping[str, Array], fetch: Fetch, held: Mapping[str, torch.Tensor]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yields a `Lazy` for each tensor, under the name that `model` knows it by. `fetch` gets a block of one."""
+    """Yields each tensor under the name that `model` knows it by: from `held`, or as a `Lazy` that `fetch` fills."""
     prefix = text_prefix(model)
     for tensor in published_tensors(arrays):
+        if tensor.name in held:
+            yield served_name(tensor.name, prefix), held[tensor.name]
+            continue
         whole = tuple((0, size) for size in tensor.shape)
         axes = list(range(len(whole)))
         lazy = Lazy(tensor.shape, getattr(torch, tensor.dtype), whole, axes, partial(fetch, tensor))
         yield served_name(tensor.name, prefix), lazy
 
 
-def dry_run(
-    model: torch.nn.Module, arrays: Mapping[str, Array]
-) -> tuple[dict[str, dict[Box, list[tuple[int, ...]]]], Counter[int]]:
+def dry_run(model: torch.nn.Module, arrays: Mapping[str, Array]) -> tuple[Wanted, Counter[int]]:
     """Runs the model's loader on tensors without values, to see what it takes.
 
     Returns the tensors that each block was wanted from, by array, and the elements copied to each storage.
     """
-    wanted: dict[str, dict[Box, list[tuple[int, ...]]]] = {key: defaultdict(list) for key in arrays}
+    wanted: Wanted = {key: defaultdict(list) for key in arrays}
     copied: Counter[int] = Counter()
 
     def fetch(tensor: Published, box: Box) -> torch.Tensor:
@@ -172,7 +176,7 @@ def dry_run(
         return ShapeOnly([stop - start for start, stop in box], getattr(torch, tensor.dtype), copied)
 
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-        for name, tensor in lazy_tensors(model, arrays, fetch):
+        for name, tensor in lazy_tensors(model, arrays, fetch, {}):
             if tensor.numel() > 1:
                 yield name, tensor
             else:

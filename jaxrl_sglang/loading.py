@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import torch
 
-from jaxrl_sglang.lazy import dry_run, lazy_tensors
+from jaxrl_sglang.lazy import Wanted, dry_run, lazy_tensors
 from jaxrl_sglang.models import needed_parameters
 from jaxrl_sglang.published import Piece, Plain, Published
 from jaxrl_sglang.store import Array, Box, Reader, StoreError, as_bits
@@ -31,10 +31,22 @@ class Slices(Reader):
         # One read covers the same block of every layer and local expert.
         self._stacks = {(key, box): _bounding_box(indices) for key in arrays for box, indices in wanted[key].items()}
         super().__init__(arrays, {key: {self._stacks[key, box] + box for box in wanted[key]} for key in arrays})
+        self._whole = self._whole_tensors(wanted)
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The version that was last read, as SGLang's loader takes a checkpoint."""
-        return lazy_tensors(self._model, self.arrays, self._fetch)
+        return lazy_tensors(self._model, self.arrays, self._fetch, self._whole)
+
+    def _whole_tensors(self, wanted: Wanted) -> dict[str, torch.Tensor]:
+        """Views of those that this rank takes all of, by name. They need no stand-in, which is slow to copy from."""
+        tensors = {}
+        for key, array in self.arrays.items():
+            whole = tuple((0, size) for size in array.shape)
+            positions = set() if array.fused else set(wanted[key].get(whole, ()))
+            for position, name in array.tensors():
+                if position in positions:
+                    tensors[name] = self._held(Piece(key, position, whole, ()))
+        return tensors
 
     def _fetch(self, tensor: Published, box: Box) -> torch.Tensor:
         if isinstance(tensor, Plain):

@@ -7,13 +7,15 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 import tensorstore as ts
+
+from jaxrl_sglang import chunk_files
 
 FORMAT = 1
 
@@ -26,6 +28,14 @@ _MANIFEST = "manifest.json"
 
 class StoreError(Exception):
     """A version is missing, incomplete, of a newer format, or does not fit the model."""
+
+
+class Transfer(Protocol):
+    """A read or a write that is under way."""
+
+    def result(self) -> object: ...
+
+    def exception(self) -> object: ...
 
 
 @dataclass(frozen=True)
@@ -95,6 +105,8 @@ class Store:
         # Nothing here has to outlive a crash of the machine: a resumed run publishes afresh.
         self._context = ts.Context({"file_io_sync": False})
         self.files = ts.KvStore.open(f"{self.url}/" if "://" in url else local, context=self._context).result()
+        self._folder = local["path"]
+        self._chunk_files = chunk_files.ChunkFiles() if "://" not in url and chunk_files.AVAILABLE else None
 
     def read_json(self, key: str) -> dict[str, Any] | None:
         """A JSON file's content, or None if there is no such file. Refuses one of a newer format."""
@@ -160,6 +172,36 @@ class Store:
             return ts.open(spec, kvstore=folder, context=self._context, create=True).result()
         return ts.open(spec, kvstore=folder, context=self._context, open=True, assume_metadata=True).result()
 
+    def write_blocks(
+        self, manifest: Manifest, name: str, blocks: Iterable[tuple[tuple[slice, ...], np.ndarray]], *, create: bool
+    ) -> Sequence[Transfer]:
+        """Starts to write blocks of an array, each at its place. They are whole chunks, and must not change."""
+        array = self.open(manifest, name, create=create)
+        if manifest.base or not self._chunk_files:
+            return [array[index].write(block, can_reference_source_data_indefinitely=True) for index, block in blocks]
+        writes = []
+        for index, block in blocks:
+            start = tuple(side.start or 0 for side in index)
+            writes += self._chunk_files.write(*self._chunks_of(manifest, name), start, as_bits(block))
+        return writes
+
+    def read_block(self, manifest: Manifest, name: str, box: Box, block: np.ndarray) -> Sequence[Transfer]:
+        """Starts to fill `block` from a full version."""
+        if not self._chunk_files:
+            stored = self.open(manifest, name)[slices(box)].translate_to[0]
+            return [ts.array(block, copy=False, write=True).write(stored)]
+        return self._chunk_files.read(*self._chunks_of(manifest, name), tuple(low for low, _ in box), as_bits(block))
+
+    def bytes_read(self) -> int:
+        """A running count. Only its growth over some reads means anything."""
+        metrics = ts.experimental_collect_matching_metrics("/tensorstore/kvstore/", include_zero_metrics=False)
+        count = sum(metric["values"][0]["value"] for metric in metrics if metric["name"].endswith("/bytes_read"))
+        return count + (self._chunk_files.bytes_read if self._chunk_files else 0)
+
+    def _chunks_of(self, manifest: Manifest, name: str) -> tuple[str, tuple[int, ...]]:
+        """The folder and the shape of an array's chunks."""
+        return f"{self._folder}{manifest.version}/{name}", manifest.arrays[name].chunk
+
 
 def token_seen(url: str) -> dict[str, object]:
     """What a server answers of the store at `url`: the token that it reads there, or why it cannot."""
@@ -198,12 +240,11 @@ class Reader:
 
     def _read_full(self, store: Store, manifest: Manifest) -> None:
         reads = [
-            ts.array(block, copy=False, write=True).write(store.open(manifest, name)[slices(box)].translate_to[0])
-            for (name, box), block in self.blocks.items()
+            read for (name, box), block in self.blocks.items() for read in store.read_block(manifest, name, box, block)
         ]
         # All end before any error is raised, so that none writes into a later attempt.
-        for error in filter(None, [read.exception() for read in reads]):
-            raise error
+        for failed in [read for read in reads if read.exception()]:
+            failed.result()
 
     def _add_delta(self, store: Store, manifest: Manifest) -> None:
         for (name, box), block in self.blocks.items():

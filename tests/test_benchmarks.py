@@ -74,13 +74,13 @@ def test_the_cpus_instructions_are_named(line, instructions):
 
 @pytest.mark.hub
 @pytest.mark.slow
-def test_the_host_padding_long_and_tools_rows_run_at_toy_sizes(tmp_path):
-    command = [sys.executable, "-m", "benchmarks", "host", "padding", "long", "tools", "--smoke", "--only=jaxrl"]
+def test_the_host_padding_episodes_and_tools_rows_run_at_toy_sizes(tmp_path):
+    command = [sys.executable, "-m", "benchmarks", "host", "padding", "episodes", "tools", "--smoke", "--only=jaxrl"]
     done = subprocess.run(
         [*command, f"--json={tmp_path / 'found.json'}"], cwd=Path(__file__).parents[1], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     verdicts = [line.split("|")[-2].strip() for line in done.stdout.splitlines()[4:]]
     assert verdicts == ["smoke test"] * 3 + ["unmeasured", "smoke test"]
-    steps = json.loads((tmp_path / "found.json").read_text())["results"]["jaxrl: long responses"]["steps"]
+    steps = json.loads((tmp_path / "found.json").read_text())["results"]["jaxrl: tool episodes"]["steps"]
     assert [step["step"] for step in steps] == [1, 2]

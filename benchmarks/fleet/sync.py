@@ -1,40 +1,80 @@
-"""A whole version of SmolLM2-135M in bfloat16, from the trainer into a real server, beside a plain write and read.
+"""A whole version of SmolLM2-135M in bfloat16, from the trainer into a real SGLang server.
 
-python benchmarks/fleet/sync.py [--folder WHERE_TO_WRITE]
+It takes turns with a plain write of the same bytes to one file, and a read of that file. Both are in the folder for
+temporary files, which `TMPDIR` moves to another disk.
 """
 
-import argparse
 import re
-import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from operator import add
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from common import SMOLLM, load, server
+from benchmarks import models
+from benchmarks.harness import PLAIN_ALLOCATOR, Bench, Result
+from benchmarks.table import Line, spread
 
-from jaxrl.config import Config, ModelConfig
-from jaxrl.hosts.allocator import keep_freed_memory
-from jaxrl.models import weights
-from jaxrl.models.checkpoints.reader import HFCheckpoint
-from jaxrl.planning.shapes import build_model
-from jaxrl.weights.publisher import Publisher
-from jaxrl_sglang.store import Store, as_bits, new_version
+TARGET = 2
+REPEATS_PER_STEP = 5  # A sync is short, and so is noisy.
 
 
-def main(folder: Path, repeats: int) -> None:
+def row(bench: Bench) -> Iterator[Line]:
+    model = models.random_model(bench, models.TINY)["model"] if bench.smoke else models.smollm(bench)
+    arguments = {"model": model, "scratch": str(bench.folder()), "repeats": REPEATS_PER_STEP * bench.steps}
+    found = bench.call("weight sync", __name__, arguments, variables=PLAIN_ALLOCATOR)
+    line = Line("Full weight sync", "needs `jaxrl install-sglang --cpu`", target=f"at most {TARGET}x the time")
+    if "times" not in found:
+        yield line
+        return
+    times = found["times"]
+    took = {name: f"{median(values):.3f}" for name, values in times.items()}
+    sync = list(map(add, times["store write"], times["server load"]))
+    plain = list(map(add, times["plain write"], times["plain read"]))
+    share = median(sync) / median(plain)
+    yield line._replace(
+        work=f"{line.work}, {found['bytes'] / 2**20:.0f} MiB",
+        ours=f"{median(sync):.3f} s: {took['store write']} to write and {took['server load']} to load, "
+        f"of which {took['store read']} to read and check",
+        against=f"a plain write and read: {median(plain):.3f} s, {took['plain write']} and {took['plain read']}",
+        ratio=spread([ours / theirs for ours, theirs in zip(sync, plain, strict=True)], ".2f", "x", share),
+        met=share <= TARGET,
+    )
+    yield Line(
+        "Training is blocked for", f"{took['blocked']} s", f"a cast and a copy to the host: {took['plain copy']} s"
+    )
+
+
+def measure(model: str, scratch: str, repeats: int) -> Result:
+    import jax
+    import jax.numpy as jnp
+
+    from benchmarks.fleet.common import load, server
+    from jaxrl.config import Config, ModelConfig
+    from jaxrl.hosts.allocator import keep_freed_memory
+    from jaxrl.models import weights
+    from jaxrl.models.checkpoints.reader import HFCheckpoint
+    from jaxrl.planning.shapes import build_model
+    from jaxrl.samplers.fleet.install import installed_kind
+    from jaxrl.weights.publisher import Publisher
+    from jaxrl_sglang.store import Store, as_bits, new_version
+
+    if not installed_kind():
+        return {}
     keep_freed_memory()
-    pretrained, times = HFCheckpoint(SMOLLM), defaultdict(list)
-    model = build_model(Config(model=ModelConfig(dtype="bfloat16")), pretrained.arch)
-    params = weights.load(model, pretrained, weights.describe(model, model.weights))
-    publisher, cast = Publisher(model, str(folder / "store"), 1, 60), jax.jit(lambda x: x.astype(jnp.bfloat16))
+    folder = Path(scratch)
+    pretrained = HFCheckpoint(model)
+    built = build_model(Config(model=ModelConfig(dtype="bfloat16")), pretrained.arch)
+    params = weights.load(built, pretrained, weights.describe(built, built.weights))
+    publisher = Publisher(built, str(folder / "store"), 1, 60)
+    cast = jax.jit(lambda x: x.astype(jnp.bfloat16))
+    times: dict[str, list[float]] = defaultdict(list)
 
     def timed(name: str, function: Callable[..., Any], *args: Any) -> Any:
-        started, result = time.perf_counter(), function(*args)
+        started = time.perf_counter()
+        result = function(*args)
         times[name].append(time.perf_counter() - started)
         return result
 
@@ -42,35 +82,20 @@ def main(folder: Path, repeats: int) -> None:
         with (folder / "plain").open("wb") as file:
             file.writelines(as_bits(array).data for array in arrays)
 
-    with server(SMOLLM, folder / "server.log", "--config.model.dtype=bfloat16") as url:
+    def store_write(blocks: Any, version: str) -> None:
+        publisher.write(blocks, version).result()
+
+    with server(model, folder / "server.log", "--config.model.dtype=bfloat16") as url:
         for step in range(repeats + 1):
-            arrays = timed("plain copy to host", lambda: [jax.device_get(cast(x)) for x in params.values()])
+            arrays = timed("plain copy", lambda: [jax.device_get(cast(x)) for x in params.values()])
             timed("plain write", plain_write, arrays)
             size = len(timed("plain read", (folder / "plain").read_bytes))
             (folder / "plain").unlink()
             del arrays
-            writing = timed("training blocked", publisher.publish, params, version := new_version(step))
-            timed("store write", writing.result)
+            version = new_version(step)
+            timed("store write", store_write, timed("blocked", publisher.copy, params), version)
             timed("server load", load, url, folder / "store", version)
             Store(str(folder / "store")).remove(version)
 
-    times["of which store read"] = [
-        float(x) for x in re.findall(r"bytes in ([\d.]+) s", (folder / "server.log").read_text())
-    ]
-    print(f"{size / 2**20:.0f} MiB; median and range of {repeats}, after one warm-up")
-    took = {name: median(values[1:]) for name, values in times.items()}
-    for name, values in times.items():
-        print(f"{name:20} {took[name]:.3f} s  ({min(values[1:]):.3f} to {max(values[1:]):.3f})")
-    sync, plain = took["store write"] + took["server load"], took["plain write"] + took["plain read"]
-    print(f"sync / plain write and read: {sync / plain:.2f}")
-    print(f"the store alone / plain: {(took['store write'] + took['of which store read']) / plain:.2f}")
-    print(f"training blocked / plain copy to host: {took['training blocked'] / took['plain copy to host']:.2f}")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder")
-    parser.add_argument("--repeats", type=int, default=7)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
-        main(Path(scratch).resolve(), arguments.repeats)
+    times["store read"] = list(map(float, re.findall(r"bytes in ([\d.]+) s", (folder / "server.log").read_text())))
+    return {"bytes": size, "times": {name: values[1:] for name, values in times.items()}}

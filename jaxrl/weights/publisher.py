@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
@@ -15,8 +16,8 @@ from jaxrl.models.transformer import Params, Transformer
 from jaxrl.weights.blocks import describe_array, writing_sharding
 from jaxrl_sglang.store import Array, Manifest, Store, StoreError, as_bits
 
-# This host's blocks of each array, with the place of each.
-_Blocks = dict[str, list[tuple[tuple[slice, ...], np.ndarray]]]
+_Block = tuple[tuple[slice, ...], np.ndarray]  # its place in an array, and its values
+_Blocks = dict[str, list[_Block]]  # this host's, of each array
 
 
 class Publisher:
@@ -75,14 +76,8 @@ class Publisher:
         is_delta = self._next_is_delta()
         manifest = Manifest(version, self._last_version if is_delta else None, self._arrays)
         for name, own in blocks.items():
-            array = self._store.open(manifest, name, create=self._host == 0)
-            writes = []
-            for i, (index, values) in enumerate(own):
-                if is_delta:
-                    # The difference of the bit patterns, modulo their size: exact, and nearly all 0 or ±1.
-                    values = as_bits(values) - as_bits(self._last_blocks[name][i][1])
-                writes.append(array[index].write(values, can_reference_source_data_indefinitely=True))
-            for write in writes:
+            to_write = self._differences(name, own) if is_delta else own
+            for write in self._store.write_blocks(manifest, name, to_write, create=self._host == 0):
                 write.result()
         self._versions_written += 1
         self._last_version = version
@@ -93,6 +88,11 @@ class Publisher:
         else:
             self._store.files.write(f"{version}/hosts/{self._host}", b"").result()
         return manifest
+
+    def _differences(self, name: str, own: list[_Block]) -> Iterator[_Block]:
+        """Of the bit patterns from the last version's, modulo their size: exact, and nearly all 0 or ±1."""
+        for (index, values), (_, before) in zip(own, self._last_blocks[name], strict=True):
+            yield index, as_bits(values) - as_bits(before)
 
     def _next_is_delta(self) -> bool:
         return self._versions_written % self._full_every != 0

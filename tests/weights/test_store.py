@@ -1,6 +1,7 @@
 """The store from end to end, with the plugin's reader but no server."""
 
 import json
+import os
 import shutil
 
 import jax
@@ -14,7 +15,7 @@ from jaxrl.models import weights
 from jaxrl.models.checkpoints.names import stored_tensors
 from jaxrl.weights.manager import StoreManager
 from jaxrl.weights.publisher import Publisher
-from jaxrl_sglang.store import Reader, Store, StoreError, new_version
+from jaxrl_sglang.store import Array, Manifest, Reader, Store, StoreError, new_version, slices
 from tests import tiny, tiny_deepseek
 
 
@@ -104,13 +105,40 @@ def test_any_zarr_reader_opens_a_whole_version(history):
     np.testing.assert_array_equal(found, np.asarray(made[3][1]["embed_tokens.weight"]).astype(jnp.bfloat16))
 
 
-@pytest.mark.parametrize("damage", ["manifest", "missing chunk", "flipped bit", "newer format"])
-def test_a_version_that_is_not_whole_cannot_be_read(history, copy, damage):
-    store, name = Store(str(copy)), history[2][3][0].version
+# A chunk is one run of the array's memory, a few long runs, or many short ones.
+@pytest.mark.parametrize("chunk", [(1, 128, 512), (2, 128, 512), (2, 256, 64)])
+def test_a_folder_gets_the_very_files_that_tensorstore_writes_and_gives_back_any_block(tmp_path, monkeypatch, chunk):
+    for name in ("readv", "writev"):  # A file system may move only a part of what it is asked to.
+        call = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda file, buffers, call=call: call(file, [buffers[0][:9999]]))
+    values = np.random.default_rng(0).standard_normal((4, 256, 512)).astype(jnp.bfloat16)
+    manifest = Manifest(new_version(0), None, {"w": Array(tuple("abcd"), (4,), (256, 512), "bfloat16", chunk)})
+    halves = [((layers, slice(None), slice(None)), values[layers]) for layers in (slice(0, 2), slice(2, 4))]
+    files = []
+    for folder, scheme in ((tmp_path / "direct", ""), (tmp_path / "tensorstore", "file://")):
+        store = Store(f"{scheme}{folder}")
+        for write in store.write_blocks(manifest, "w", halves, create=True):
+            write.result()
+        store.commit(manifest)
+        files.append({path.name: path.read_bytes() for path in (folder / manifest.version / "w").iterdir()})
+    assert files[0] == files[1]
+    boxes = {((0, 4), (0, 256), (0, 512)), ((1, 3), (100, 200), (30, 500)), ((2, 4), (128, 256), (0, 512))}
+    reader = Reader(manifest.arrays, {"w": boxes})
+    reader.read(Store(str(tmp_path / "tensorstore")), manifest.version)
+    for box in boxes:
+        assert reader.blocks["w", box].tobytes() == values[slices(box)].tobytes()
+
+
+@pytest.mark.parametrize("damage", ["manifest", "missing chunk", "flipped bit", "short", "newer format"])
+@pytest.mark.parametrize("scheme", ["", "file://"], ids=["folder", "through tensorstore"])
+def test_a_version_that_is_not_whole_cannot_be_read(history, copy, damage, scheme):
+    store, name = Store(f"{scheme}{copy}"), history[2][3][0].version
     reader, manifest = whole_reader(store, name), copy / name / "manifest.json"
     chunk = next((copy / name / "lm_head.weight").glob("c.*"))
     if damage == "flipped bit":
         chunk.write_bytes(bytes([chunk.read_bytes()[0] ^ 1]) + chunk.read_bytes()[1:])
+    elif damage == "short":
+        chunk.write_bytes(chunk.read_bytes()[:-6])
     elif damage == "newer format":
         manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     else:
