@@ -15,7 +15,8 @@ import numpy as np
 from jaxtyping import UInt8
 
 from jaxrl.appo_config import AppoConfig, EnvConfig
-from jaxrl.control.game import SIDE, Game, Outcome, Play
+from jaxrl.control.game import Game, Outcome, Play
+from jaxrl.control.screen import SIDE
 
 _START_SECONDS = 120  # besides the time-out, for imports and loading the games
 _FEWEST_GAMES = 8  # for each actor, unless their number is set
@@ -25,10 +26,14 @@ class ActorLost(Exception):
     """An actor's process died, or gave no answer in time."""
 
 
+def count_cores() -> int:
+    """Returns how many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def divide_games(games: int, actors: int) -> list[range]:
     """Returns the numbers of each actor's games. With `actors` at 0, there is up to one actor for each core."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    automatic = max(1, min(cores, games // _FEWEST_GAMES))
+    automatic = max(1, min(count_cores(), games // _FEWEST_GAMES))
     count = min(actors or automatic, games)
     return [range(games * i // count, games * (i + 1) // count) for i in range(count)]
 

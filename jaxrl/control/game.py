@@ -6,16 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
-import cv2
 import numpy as np
 from ale_py import Action, ALEInterface, LoggerMode, roms
 from jaxtyping import UInt8
 
 from jaxrl.appo_config import EnvConfig, LatencyConfig
 from jaxrl.control.latency import ActionQueue
+from jaxrl.control.screen import SIDE, Screen
 from jaxrl.errors import UserError
-
-SIDE = 84  # of a frame, in pixels
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ class Game:
         self.actions = self.ale.getMinimalActionSet()
         self.stack = np.zeros((config.frame_stack, SIDE, SIDE), np.uint8) if stack is None else stack
         self.on_frame: Callable[[], object] | None = None
-        self._screen = np.empty(self.ale.getScreenDims(), np.uint8)
+        self._screen = Screen(self.ale)
 
     def start(self, play: Play) -> None:
         """Begins a new game, with a random number of no-ops and then FIRE."""
@@ -126,7 +124,7 @@ class Game:
                     self._fill_stack()
                     break
             if place >= -fresh:
-                self._draw(self.stack[place])
+                self._screen.draw(self.stack[place])
         self._reward += reward
         return Outcome(reward, ended, self._result() if game_over else None)
 
@@ -148,12 +146,8 @@ class Game:
         }
 
     def _fill_stack(self) -> None:
-        self._draw(self.stack[0])
+        self._screen.draw(self.stack[0])
         self.stack[1:] = self.stack[0]
-
-    def _draw(self, frame: UInt8[np.ndarray, "84 84"]) -> None:
-        self.ale.getScreenGrayscale(self._screen)
-        cv2.resize(self._screen, (SIDE, SIDE), frame, interpolation=cv2.INTER_AREA)
 
 
 def fresh_frames(config: EnvConfig) -> int:

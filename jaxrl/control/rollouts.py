@@ -8,7 +8,8 @@ from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from jaxrl.appo_config import AppoConfig
 from jaxrl.control.actor import Actor
-from jaxrl.control.game import SIDE, GameResult, Play, fresh_frames
+from jaxrl.control.game import GameResult, Play, fresh_frames
+from jaxrl.control.screen import SIDE
 
 # Takes stacks and memories. Gives log-probabilities, values, new memories, and the version of the weights.
 Decide = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray, int]]

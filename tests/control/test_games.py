@@ -54,6 +54,16 @@ def test_at_zero_delay_a_game_is_the_plain_emulators(stack_by, depth):
         assert (outcome.result["score"], outcome.result["episodes"]) == (score, episodes)
 
 
+@pytest.mark.parametrize(("name", "height"), [("Riverraid", 210), ("AirRaid", 250)])
+def test_a_frame_is_the_whole_screen_shrunk_when_it_scrolls_or_is_taller(name, height):
+    game = Game(EnvConfig(game=name, frame_stack=1))
+    game.start(Play(NONE, 0, ()))
+    assert game.ale.getScreenDims()[0] == height
+    for action in ACTIONS[:80]:
+        game.step(action)
+        np.testing.assert_array_equal(game.stack[0], small(game.ale.getScreenGrayscale()))
+
+
 def test_a_delayed_game_is_the_plain_one_with_its_actions_shifted():
     game, env = Game(EnvConfig(noops=0, life_ends_episode=False)), plain()
     game.start(Play(LatencyConfig(kind="fixed", mean_ms=100), 0, (), max_frames=400))
