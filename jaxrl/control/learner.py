@@ -1,6 +1,7 @@
-"""The two jitted steps of an iteration, split over devices by rollout: `prepare` once, then `update` repeatedly."""
+"""An iteration of learning, split over devices by rollout: `prepare` once, then `update` repeatedly."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -10,16 +11,17 @@ import numpy as np
 import optax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Array, Bool, Float, Int, UInt8
+from jaxtyping import Array, Bool, Float, UInt8
 
 from jaxrl.appo_config import LearnerConfig
 from jaxrl.control import objective
-from jaxrl.control.network import Network, Params, Policy, space_to_depth
+from jaxrl.control.network import Network, Policy, space_to_depth
 from jaxrl.control.normaliser import Normaliser
 from jaxrl.control.objective import Targets
 from jaxrl.control.rollouts import Rollout
+from jaxrl.control.update import ON_ONE_CORE, ThreadedUpdate, last_values, update
 from jaxrl.errors import UserError
-from jaxrl.learner.optimizer import TrainState, apply_gradients, learning_rate
+from jaxrl.learner.optimizer import TrainState, learning_rate
 from jaxrl.telemetry.metrics import Metrics
 
 Tree = TypeVar("Tree")
@@ -71,11 +73,17 @@ class Learner:
         self._config = network.config
         self._device = mesh.devices.flat[0]  # which decides for the actors
         self._by_rollout = NamedSharding(mesh, P(None, "data"))
-        # A CPU is fastest on one rollout at a time, whose activations stay in its cache.
-        pieces = appo.batch_size // appo.rollout // mesh.size if self._device.platform == "cpu" else 1
-        self._prepare = jax.jit(partial(prepare, network, pieces), out_shardings=(replicated, self._by_rollout))
-        self._update = jax.jit(partial(update, network, pieces), out_shardings=replicated)
-        self._decide = jax.jit(network.decide)
+        on_cpu = self._device.platform == "cpu"
+        on_one_cpu = on_cpu and mesh.size == 1
+        acting = replace(network, image_by_image=on_cpu)
+        learning = replace(network, image_by_image=on_one_cpu)
+        # A CPU is fastest on one rollout at a time, whose frames stay in its cache.
+        pieces = appo.batch_size // appo.rollout // mesh.size if on_cpu else 1
+        self._prepare = jax.jit(partial(prepare, learning, pieces), out_shardings=(replicated, self._by_rollout))
+        self._update = (
+            ThreadedUpdate(learning) if on_one_cpu else jax.jit(partial(update, learning), out_shardings=replicated)
+        )
+        self._decide = jax.jit(acting.decide, compiler_options=ON_ONE_CORE if on_cpu else None)
         self.memory_size = network.memory_size
         self.state: State = jax.device_put(state, replicated)
         self.updates = updates
@@ -107,7 +115,7 @@ class Learner:
         for position, mini_batch in enumerate([*range(appo.mini_batches)] * appo.epochs, first_position):
             scheduled = learning_rate(config.optimizer, min(position, schedule_length), schedule_length)
             rate = scheduled * float(valid.mean())
-            trained, figures = self._update(self.state, batch, targets, mini_batch, rate)
+            trained, figures = self._update(self.state.trained, self.state.inputs, batch, targets, mini_batch, rate)
             updates.append(jax.device_get(figures) | {"learning_rate": rate})  # waits, so that actors get their turn
             self.state = self.state._replace(trained=trained)
             self.updates += 1
@@ -136,55 +144,9 @@ def prepare(
     if appo.advantage == "vtrace":
         placeholder = batch.values  # `update` works V-trace out, from the current weights
         return state, Targets(placeholder, placeholder, valid)
-    last_values = jax.lax.map(partial(_last_values, network, state.policy), batch)
-    targets, returns = objective.gae_targets(batch, last_values, valid, state.returns, appo)
+    following = jax.lax.map(partial(last_values, network, state.policy), batch)
+    targets, returns = objective.gae_targets(batch, following, valid, state.returns, appo)
     return state._replace(returns=returns), targets
-
-
-def update(
-    network: Network,
-    pieces: int,
-    state: State,
-    batch: Rollout,
-    targets: Targets,
-    index: Int[Array, ""],
-    rate: Float[Array, ""],
-) -> tuple[TrainState, dict[str, Float[Array, ""]]]:
-    """Makes one optimiser update on mini-batch `index`, whose gradient it sums over `pieces` parts in turn."""
-    config = network.config
-    params = state.trained.params
-    batch, targets = jax.tree.map(lambda x: x[index], (batch, targets))
-
-    def outputs(params: Params, piece: Rollout) -> tuple[Array, Array]:
-        stacks = jax.vmap(lambda frames, stacks: frames[stacks[:-1]])(piece.frames, piece.stacks)
-        first_memory = piece.memories[:, 0]
-        logits, values, _ = network.unroll(Policy(params, state.inputs), stacks, first_memory, piece.ended)
-        return logits, values
-
-    def loss(params: Params, piece: tuple[Rollout, Targets]) -> tuple[Array, dict[str, Array]]:
-        rollouts, own_targets = piece
-        logits, values = outputs(params, rollouts)
-        return objective.loss_sums(rollouts, own_targets, logits, values, config.appo)
-
-    if config.appo.advantage == "vtrace":
-        logits, values = _join(jax.lax.map(partial(outputs, params), _split(batch, pieces)))
-        last_values = _last_values(network, state.policy, batch)
-        targets = objective.vtrace_targets(batch, logits, values, last_values, targets.valid, config.appo.gamma)
-    count = targets.valid.sum()
-    gradient = partial(jax.grad(loss, has_aux=True), params)
-    sums = _sum_over(gradient, _split((batch, objective.standardise(targets)), pieces))
-    grads, metrics = jax.tree.map(lambda x: x / jnp.maximum(count, 1), sums)
-    trained, norm = apply_gradients(
-        state.trained, grads, rate, config.optimizer, count > 0, decayed=lambda name: name.endswith("weight")
-    )
-    return trained, metrics | {"grad_norm": norm}
-
-
-def _last_values(network: Network, policy: Policy, batch: Rollout) -> Float[Array, " games"]:
-    """Returns the value of the observation that follows each rollout's last decision."""
-    stacks = jax.vmap(lambda frames, stacks: frames[stacks[-1]])(batch.frames, batch.stacks)
-    _, values, _ = network.decide(policy, stacks, batch.memories[:, 1])
-    return values
 
 
 def _with_observations(inputs: Normaliser, batch: Rollout, pieces: int) -> Normaliser:
@@ -212,11 +174,6 @@ def _with_observations(inputs: Normaliser, batch: Rollout, pieces: int) -> Norma
 def _split(tree: Tree, pieces: int) -> Tree:
     """Turns [rollouts, ...] into [pieces, rollouts / pieces, ...], leaving each device its own rollouts."""
     return jax.tree.map(lambda x: x.reshape(len(x) // pieces, pieces, *x.shape[1:]).swapaxes(0, 1), tree)
-
-
-def _join(tree: Tree) -> Tree:
-    """Undoes `_split`."""
-    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), tree)
 
 
 def _sum_over(function: Callable[[Tree], Total], pieces: Tree) -> Total:

@@ -9,13 +9,16 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Shaped, UInt8
 
 from jaxrl.appo_config import AppoConfig
 from jaxrl.control.normaliser import Normaliser
-from jaxrl.kernels.convolution import convolve, convolve_by_matmul
+from jaxrl.kernels.convolution import as_taps, convolve, convolve_image, unfused
 
 Params = dict[str, Array]
+
+_STRIDES = {"conv1": 1, "conv2": 2, "conv3": 1}  # after `space_to_depth`
 
 
 class Policy(NamedTuple):
@@ -37,6 +40,7 @@ class Network:
 
     config: AppoConfig
     actions: int
+    image_by_image: bool = False  # the same maths in the order that one CPU core is fastest at
 
     @property
     def memory_size(self) -> int:
@@ -87,17 +91,54 @@ class Network:
         return jax.nn.log_softmax(logits[:, 0]), values[:, 0], memory
 
     def _encode(self, policy: Policy, stacks: UInt8[Array, "stacks depth 84 84"]) -> Float[Array, "stacks width"]:
-        dtype = jnp.dtype(self.config.network.dtype)
-        x = space_to_depth(stacks) * np.float32(1 / 255)
+        params = {name: weight.astype(self.config.network.dtype) for name, weight in policy.params.items()}
+        convolutions = self._convolve_each if self.image_by_image else self._convolve_all
+        x = convolutions(Policy(params, policy.inputs), stacks)
+        return self._activate(_linear(params, "dense", x.reshape(len(x), -1))).astype(jnp.float32)
+
+    def _convolve_all(
+        self, policy: Policy, stacks: UInt8[Array, "stacks depth 84 84"]
+    ) -> Float[Array, "stacks 7 7 64"]:
+        x = self._normalise(policy.inputs, space_to_depth(stacks))
+        for name, stride in _STRIDES.items():
+            x = self._activate(convolve(x, policy.params[f"{name}.weight"], stride) + policy.params[f"{name}.bias"])
+        return x
+
+    def _convolve_each(
+        self, policy: Policy, stacks: UInt8[Array, "stacks depth 84 84"]
+    ) -> Float[Array, "stacks 7 7 64"]:
+        """Takes one stack at a time through all three layers, so that it stays in the core's cache.
+
+        The backward pass normalises the pixels again, which is quicker than reading them from memory as floats.
+        """
+        kernels = {name: as_taps(policy.params[f"{name}.weight"], stride) for name, stride in _STRIDES.items()}
+
+        def layers(stack: UInt8[Array, "depth 84 84"]) -> Float[Array, "7 7 64"]:
+            x = self._normalise(policy.inputs, checkpoint_name(_space_to_depth_by_words(stack), "kept"))
+            for name, stride in _STRIDES.items():
+                x = checkpoint_name(convolve_image(x, kernels[name], stride), "kept")
+                x = self._activate(x + policy.params[f"{name}.bias"])
+            return x
+
+        kept = jax.checkpoint_policies.save_only_these_names("kept")
+        features: Array = jax.lax.map(jax.checkpoint(layers, prevent_cse=False, policy=kept), stacks)
+        return features
+
+    def _normalise(self, inputs: Normaliser, pixels: UInt8[Array, " *shape"]) -> Float[Array, " *shape"]:
+        x = pixels * np.float32(1 / 255)
         if self.config.appo.normalise_inputs:
-            x = policy.inputs.apply(x)
-        x = x.astype(dtype)
-        params = {name: weight.astype(dtype) for name, weight in policy.params.items()}
-        convolution = convolve_by_matmul if jax.default_backend() == "cpu" else convolve
-        activate = _elu if self.config.network.activation == "elu" else jax.nn.relu
-        for name, stride in (("conv1", 1), ("conv2", 2), ("conv3", 1)):
-            x = activate(convolution(x, params[f"{name}.weight"], stride) + params[f"{name}.bias"])
-        return activate(_linear(params, "dense", x.reshape(len(x), -1))).astype(jnp.float32)
+            x = inputs.apply(x)
+        return x.astype(self.config.network.dtype)
+
+    def _activate(self, x: Float[Array, " *shape"]) -> Float[Array, " *shape"]:
+        return _elu(x) if self.config.network.activation == "elu" else jax.nn.relu(x)
+
+
+def _space_to_depth_by_words(stack: UInt8[Array, "depth 84 84"]) -> UInt8[Array, "21 21 16*depth"]:
+    """`space_to_depth` for one stack. It moves a patch's row of 4 pixels as one word, where XLA would move 4 bytes."""
+    words = jax.lax.bitcast_convert_type(stack.reshape(-1, 21, 4, 21, 4), jnp.uint32)
+    words = unfused(lambda x: x.transpose(1, 3, 0, 2), words)
+    return unfused(lambda x: jax.lax.bitcast_convert_type(x, jnp.uint8), words).reshape(21, 21, -1)
 
 
 def _gru(

@@ -11,7 +11,7 @@ from jaxrl.appo_config import AppoConfig, EnvConfig, LearnerConfig, NetworkConfi
 from jaxrl.control.learner import Learner, State, data_mesh
 from jaxrl.control.network import Network
 from jaxrl.control.rollouts import Rollout
-from jaxrl.kernels.convolution import convolve, convolve_by_matmul
+from jaxrl.kernels.convolution import as_taps, convolve, convolve_image
 
 F = torch.nn.functional
 T, DEPTH, WIDTH, UPDATES = 5, 2, 8, 10
@@ -106,7 +106,10 @@ def plain_iteration(params, batch, vtrace):
     return {name: x.detach().numpy() for name, x in p.items()}, np.mean(lines, 0), 1 - valid.double().mean().item()
 
 
-@pytest.mark.parametrize(("advantage", "core", "devices"), [("gae", "none", 1), ("vtrace", "gru", 2)])
+# One CPU device has threads and its own convolutions. Two run the program that accelerators do.
+@pytest.mark.parametrize(
+    ("advantage", "core", "devices"), [("gae", "none", 1), ("vtrace", "gru", 1), ("vtrace", "gru", 2)]
+)
 def test_an_iteration_matches_the_plain_method(advantage, core, devices):
     appo = LearnerConfig(rollout=T, batch_size=4 * T, mini_batches=2, max_policy_lag=4, devices=devices)
     appo.advantage, appo.normalise_returns = advantage, advantage == "gae"
@@ -138,8 +141,19 @@ def test_the_published_network_is_orthogonal_with_1_7_million_weights():
 
 
 @pytest.mark.parametrize(("side", "size", "stride"), [(21, 2, 1), (20, 4, 2), (9, 3, 1)])
-def test_both_convolutions_agree(side, size, stride):
+def test_the_cpus_convolution_has_the_values_and_gradients_of_xlas(side, size, stride):
     random = np.random.default_rng(0)
-    images, kernel = random.normal(size=(2, side, side, 3)), random.normal(size=(size, size, 3, 5))
-    ours, theirs = (jax.jit(f, static_argnums=2)(images, kernel, stride) for f in (convolve_by_matmul, convolve))
-    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    new_side = (side - size) // stride + 1
+    shapes = (side, side, 3), (size, size, 3, 5), (new_side, new_side, 5)
+    image, kernel, d_out = (random.standard_normal(shape, np.float32) for shape in shapes)
+
+    def with_gradients(function):
+        out, backward = jax.vjp(function, image, kernel)
+        return out, *backward(d_out)
+
+    def both():
+        ours = with_gradients(lambda image, kernel: convolve_image(image, as_taps(kernel, stride), stride))
+        return ours, with_gradients(lambda image, kernel: convolve(image[None], kernel, stride)[0])
+
+    for ours, theirs in zip(*jax.jit(both)(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
