@@ -1,7 +1,8 @@
 """APPO on DemonAttack against Sample Factory's, with the published network, latency, rollout and mini-batch.
 
-Both sides step jaxrl's `Game`, in float32. An iteration is 4 mini-batches from 64 games. Memory is the peak, polled
-each second, of the proportional set sizes of all of a side's processes.
+Both sides step jaxrl's `Game`, in float32. An iteration is 4 mini-batches from 64 games. jaxrl and the peer's two
+modes take turns, an iteration each, and the first is not timed. Memory is the peak, polled each second, of the
+proportional set sizes of all of a side's processes.
 """
 
 import logging
@@ -10,41 +11,49 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import pairwise
+from itertools import zip_longest
 from statistics import fmean
 from typing import Any
 
 import psutil
 
+from benchmarks import turns
 from benchmarks.harness import PLAIN_ALLOCATOR, Bench, Result
 from benchmarks.table import Line, ratio, spread
 
-TARGETS = {"asynchronous": 1.5, "serial": 1.0}
+TARGET = 1.5  # times the frames a second of each mode, and so of the faster
+MODES = ("asynchronous", "serial")
+PEER = "benchmarks.peers.sample_factory_appo"
 
 
 def row(bench: Bench) -> Iterator[Line]:
     size = {"games": 64, "rollout": 64, "batch_size": 1024, "mini_batches": 4}
     work = {"games": 4, "rollout": 8, "batch_size": 16, "mini_batches": 2} if bench.smoke else size
-    work["iterations"] = bench.steps + 2
-    ours = bench.call("jaxrl: Atari", __name__, work, variables=PLAIN_ALLOCATOR)
-    for mode, target in TARGETS.items():
-        goal = f"{target:g}x, in no more memory"
-        line = Line(f"APPO, against {mode} Sample Factory", _describe(ours), target=goal)
-        if bench.peers:
-            peer, arguments = "benchmarks.peers.sample_factory_appo", work | {"serial": mode == "serial"}
-            theirs = bench.call(f"Sample Factory: {mode}", peer, arguments, environment="sample-factory")
-            speed, text = ratio(ours["frames_per_second"], theirs["frames_per_second"])
-            met = speed >= target and ours["all_gib"] <= theirs["all_gib"]
-            line = line._replace(against=_describe(theirs), ratio=text, met=met)
+    work["iterations"] = bench.steps + 1
+    frames = 4 * work["batch_size"] * work["mini_batches"]
+
+    def speeds(result: Result) -> list[float]:
+        return [frames / step["seconds"] for step in result["steps"][1 : work["iterations"]]]
+
+    def describe(result: Result) -> str:
+        return f"{spread(speeds(result), ',.0f', ' frames/s')}, {result['all_gib']:.1f} GiB"
+
+    sides = [bench.function("jaxrl: Atari", __name__, work, variables=PLAIN_ALLOCATOR)]
+    for mode in MODES if bench.peers else ():
+        arguments = work | {"serial": mode == "serial"}
+        sides.append(bench.function(f"Sample Factory: {mode}", PEER, arguments, environment="sample-factory"))
+    ours, *peers = bench.take_turns(sides, work["iterations"])
+    for mode, theirs in zip_longest(MODES, peers):
+        line = Line(f"APPO, against {mode} Sample Factory", describe(ours), target=f"{TARGET:g}x, in no more memory")
+        if theirs:
+            speed, text = ratio(speeds(ours), speeds(theirs))
+            met = speed >= TARGET and ours["all_gib"] <= theirs["all_gib"]
+            line = line._replace(against=describe(theirs), ratio=text, met=met)
         yield line
     share = fmean(ours["latency_share"])
     yield Line(
         "The latency layer", "", "bare emulation", spread(ours["latency_share"], ".1%"), "under 10%", share < 0.1
     )
-
-
-def _describe(result: Result) -> str:
-    return f"{spread(result['frames_per_second'], ',.0f', ' frames/s')}, {result['all_gib']:.1f} GiB"
 
 
 def watch_memory() -> Callable[[], float]:
@@ -66,18 +75,14 @@ def measure(games: int, rollout: int, batch_size: int, mini_batches: int, iterat
     from jaxrl.flags import load_config
 
     peak, config = watch_memory(), load_config("appo_latency:published")
-    ends: list[float] = []  # by the wall clock, as the peer's are
     config.env.count, config.eval.games = games, 0
     config.appo.rollout, config.appo.batch_size, config.appo.mini_batches = rollout, batch_size, mini_batches
     config.steps = iterations * config.appo.decisions
     with tempfile.TemporaryDirectory() as config.run_dir:
         logging.getLogger("jaxrl").setLevel(logging.INFO)
-        logging.getLogger("jaxrl").addFilter(
-            lambda record: record.msg.startswith("Step") and ends.append(record.created)
-        )
+        logging.getLogger("jaxrl").addFilter(lambda record: record.msg.startswith("Step") and turns.end_step())
         train(config)
-    speeds = [4 * config.appo.decisions / (end - start) for start, end in pairwise(ends)]
-    return {"frames_per_second": speeds, "all_gib": peak(), "latency_share": [_latency_share() for _ in range(3)]}
+    return {"all_gib": peak(), "latency_share": [_latency_share() for _ in range(3)]}
 
 
 def _latency_share(decisions: int = 500) -> float:

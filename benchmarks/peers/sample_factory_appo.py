@@ -2,8 +2,6 @@
 
 import os
 import tempfile
-import time
-from itertools import pairwise
 from typing import Any
 
 import gymnasium
@@ -13,6 +11,7 @@ from sample_factory.cfg.arguments import parse_full_cfg, parse_sf_args
 from sample_factory.envs.env_utils import register_env
 from sample_factory.train import make_runner
 
+from benchmarks import turns
 from benchmarks.atari import watch_memory
 from jaxrl.appo_config import EnvConfig, LatencyConfig
 from jaxrl.control.game import Game, Play
@@ -37,12 +36,9 @@ class DemonAttack(gymnasium.Env):
         return self._game.stack, reward, ended, False, {}
 
 
-class Clock(AlgoObserver):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
+class Turns(AlgoObserver):
     def on_training_step(self, runner: Any, training_iteration_since_resume: int) -> None:
-        self.times.append(time.monotonic())
+        turns.end_step()
 
 
 def measure(
@@ -64,6 +60,7 @@ def measure(
             "set_workers_cpu_affinity": False,
             "decorrelate_envs_on_one_worker": False,
             "decorrelate_experience_max_seconds": 0,
+            "heartbeat_reporting_interval": 3600,  # its workers are silent during the other sides' turns
             "rollout": rollout,
             "batch_size": batch_size,
             "num_batches_per_epoch": mini_batches,
@@ -83,8 +80,7 @@ def measure(
         }
         flags = [f"--{key}={value}" for key, value in settings.items()]
         _, runner = make_runner(parse_full_cfg(parse_sf_args(flags)[0], flags))
-        runner.register_observer(clock := Clock())
+        runner.register_observer(Turns())
         if runner.init() or runner.run():
             raise RuntimeError("Sample Factory failed.")
-    speeds = [4 * decisions / (end - start) for start, end in pairwise(clock.times[:iterations])]
-    return {"frames_per_second": speeds, "all_gib": peak()}
+    return {"all_gib": peak()}
