@@ -1,6 +1,7 @@
 """The share of computed token slots that is padding, at the full-size presets' shapes, on long-tailed lengths.
 
-Every slot of every micro-batch that runs is counted, empty rows too. `CASE/floor` is what no packer could avoid.
+Every slot of every micro-batch that runs is counted, empty rows too. `CASE/floor` is the gaps in rows that no packer
+could avoid.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ from jaxrl.config import Config
 from jaxrl.data.types import Problem
 from jaxrl.flags import load_config
 from jaxrl.learner.batches import make_batches
-from jaxrl.learner.packing import Batch, PackingSpec
+from jaxrl.learner.packing import Batch, PackingSpec, computed_tokens
 from jaxrl.models.families import read_architecture
 from jaxrl.models.parts.weight import Lora
 from jaxrl.models.transformer import Transformer
@@ -65,7 +66,7 @@ def run_case(config: Config, devices: int, steps: int) -> tuple[float, float]:
         groups = [draw_group(config, rng, n) for n in rng.choice(prompts, config.rollout.prompts_per_step)]
         batches, _ = make_batches(groups, step, config, spec)
         real += sum(int(batch.micro.real.sum()) for batch in batches)
-        slots += sum(batch.micro.real[: batch.count].size for batch in batches)
+        slots += sum(computed_tokens(batch) for batch in batches)
         fewest += fewest_slots(groups, batches, spec)
         if slots >= SLOTS:
             break
@@ -109,7 +110,7 @@ def trajectory_of(config: Config, rng: np.random.Generator, prompt: np.ndarray, 
 
 
 def fewest_slots(groups: Many[Group], batches: Many[Batch], spec: PackingSpec) -> int:
-    """Micro-batches are whole, and a sequence lies in one row. The second is Martello and Toth's bound L2."""
+    """A sequence lies in one row. This is Martello and Toth's bound L2."""
     row, tokens = spec.row_length, sum(int(batch.micro.real.sum()) for batch in batches)
     sizes = np.array(
         [
@@ -122,7 +123,7 @@ def fewest_slots(groups: Many[Group], batches: Many[Batch], spec: PackingSpec) -
     )
     # Of the sequences of at least `least` tokens, one that leaves less room than that has its row to itself.
     bounds = (np.where(sizes > row - least, row, sizes)[sizes >= least].sum() for least in range(0, row // 2 + 1, 16))
-    return math.ceil(max(tokens, *bounds) / (row * spec.rows)) * row * spec.rows
+    return max(tokens, *bounds)
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def lower(case: str, as_on_cpu: bool) -> tuple[float, Lowered]:
     config = load_config("dapo", [f"--config.{setting}" for setting in settings])
     model = shapes.build_model(config, read_architecture(SIZES | MODELS[name]), jax.devices()[:1])
     layout = model.layout if as_on_cpu else dataclasses.replace(model.layout, platform="gpu")
-    estimated = Footprint(model, layout).update_scratch(config, TOKENS, accumulates=True, exact_kls=0)
+    estimated = Footprint(model, layout).update_scratch(config, TOKENS, fused_head=True, exact_kls=0)
     step = tracing.trace_train_step(model, config, shapes.packing_spec(config, model, 1024))
     return sum(estimated.values()), step.lower()
 

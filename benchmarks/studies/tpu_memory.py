@@ -30,16 +30,13 @@ class Case(NamedTuple):
     preset: str
     topology: str
     flags: tuple[str, ...] = ()
-    accumulate: bool = False
     maxtext_gib: float | None = None  # MaxText 0.2.7's pre-training step, as recorded with JAX 0.12.1's compiler
 
 
 LONG = ("--config.mesh.context=4", "--config.rollout.max_new_tokens=31744")
 CASES = {
     "8b": Case("qwen3-8b", "v6e:4x4", maxtext_gib=12.21),
-    "8b-accumulating": Case("qwen3-8b", "v6e:4x4", accumulate=True),
     "30b": Case("qwen3-30b-a3b", "v5p:2x4x4", maxtext_gib=24.47),
-    "30b-accumulating": Case("qwen3-30b-a3b", "v5p:2x4x4", accumulate=True),
     "30b-32k": Case("qwen3-30b-a3b", "v5p:2x4x4", LONG),
 }
 
@@ -67,14 +64,14 @@ def measure_sampler(case: Case, config: Config, model: Transformer) -> None:
 def measure(case: Case, config: Config, model: Transformer, dump: Path | None) -> float:
     """Prints the case's figures. Returns its activations: the peak less weights, Adam's state and gradients."""
     spec = shapes.packing_spec(config, model, config.data.max_prompt_tokens)
-    compiled = tracing.trace_train_step(model, config, spec, None if case.accumulate else 1).lower().compile()
+    compiled = tracing.trace_train_step(model, config, spec).lower().compile()
     if dump:
         dump.write_text(compiled.as_text())
 
     weights = weights_gib(model, config)
     peak, gather = compiled.memory_analysis().peak_memory_in_bytes / GIB, tracing.largest_gather(compiled.as_text())
     versus = f", {peak / case.maxtext_gib:.2f}x MaxText's {case.maxtext_gib}" if case.maxtext_gib else ""
-    print(f"{case.preset} on {case.topology}, rows of {spec.row_length}, accumulating: {case.accumulate}")
+    print(f"{case.preset} on {case.topology}, rows of {spec.row_length}")
     print(f"  peak {peak:.2f} GiB{versus}; weights and Adam {3 * weights:.2f}; activations {peak - 4 * weights:.2f}")
 
     stack = max(math.prod(w.shape) for n, w in model.weights.items() if n.startswith("layers."))

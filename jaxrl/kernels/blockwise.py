@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxrl.kernels.mask import Queries, is_visible, visible_blocks
 from jaxrl.parallel.sharding import Layout
 
-_BLOCK = 32
+_BLOCK = 64
 MASKED = -1e30  # the score of a hidden key: finite, so that a block with nothing visible gives no NaN
 
 # The state of an online softmax: the highest score so far, the sum of exponentials, and the weighted sum of values.

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from jaxrl.learner.loss import Metrics
+from jaxrl.learner.micro_batches import fold_micro_batches, micro_batch
 from jaxrl.learner.packing import Batch, MicroBatch
 from jaxrl.models.transformer import Model, Params, Transformer
 from jaxrl.parallel.sharding import Layout, spec
@@ -45,28 +46,28 @@ def accumulate(
 def _accumulate_rows(
     micro_batch_sums: MicroBatchSums[Model, Fixed], model: Model, params: Params, fixed: Fixed, batch: Batch[Array]
 ) -> tuple[Params, Metrics]:
-    def differentiate(i: Int[Array, ""] | int) -> tuple[Params, Metrics]:
+    @jax.jit  # so that finding the shapes of the sums does not trace it a second time
+    def differentiate(micro: MicroBatch[Array], grads: Params) -> tuple[Params, Metrics]:
         def loss(params: Params) -> tuple[Float[Array, ""], Metrics]:
-            sums = micro_batch_sums(model, params, fixed, batch, jax.tree.map(lambda array: array[i], batch.micro))
+            sums = micro_batch_sums(model, params, fixed, batch, micro)
             return sums["loss"], sums
 
-        (_, sums), grads = model.value_and_grad(loss, params)
-        return optax.tree.cast(_sharded_like_weights(model, grads), jnp.float32), sums
+        grads, sums = model.add_gradients(loss, params, _sharded_like_weights(model, grads))
+        return _sharded_like_weights(model, grads), sums
 
-    def add(i: Int[Array, ""], totals: tuple[Params, Metrics]) -> tuple[Params, Metrics]:
-        total_grads, total_sums = totals
-        grads, sums = differentiate(i)
+    def add(_: Int[Array, ""], micro: MicroBatch[Array], totals: tuple[Params, Metrics]) -> tuple[Params, Metrics]:
+        grads, total_sums = totals
+        grads, sums = differentiate(micro, grads)
         merged = {
             name: jnp.maximum(total, sums[name]) if _is_maximum(name) else total + sums[name]
             for name, total in total_sums.items()
         }
-        return optax.tree.add(total_grads, grads), merged
+        return grads, merged
 
-    if len(batch.micro.targets) == 1:
-        # With room for only one micro-batch, no second copy of the gradient is needed.
-        return jax.tree.map(lambda array: array * jnp.minimum(batch.count, 1), differentiate(0))
-    shapes = jax.eval_shape(jax.jit(differentiate), jnp.int32(0))
-    return lax.fori_loop(0, batch.count, add, jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes))
+    no_grads = _sharded_like_weights(model, optax.tree.zeros_like(params, jnp.float32))
+    _, shapes = differentiate.eval_shape(micro_batch(batch, 0), no_grads)
+    no_sums = {name: jnp.zeros(like.shape, like.dtype) for name, like in shapes.items()}
+    return fold_micro_batches(add, (no_grads, no_sums), batch, model.layout)
 
 
 def _sharded_like_weights(model: Transformer, grads: Params) -> Params:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from jaxrl.parallel.sharding import round_up
 from jaxrl.samplers.types import Sequence
 
+_MOST_FILLED_EXACTLY = 256  # sequences; with more, best fit leaves small gaps, and this is slow
+
 
 class Item(NamedTuple):
     """A sequence to pack, and where it belongs in the batch."""
@@ -38,22 +40,53 @@ def packed_length(group: PromptGroup) -> int:
     return group[0].prefix_length + sum(item.response_length for item in group)
 
 
-def candidate_packings(groups: list[PromptGroup], row_length: int, micro_batch_rows: int) -> list[list[Row]]:
-    """Ways to pack `groups`, for the caller to choose from.
+class RowShapes(NamedTuple):
+    """The rows that a mini-batch can have."""
 
-    The first repeats few prompts. The second leaves smaller gaps, which counts where responses are long.
+    length: int
+    per_micro_batch: int
+    short_length: int = 0  # in a short last micro-batch; 0 if there can be none
+
+
+class Packing(NamedTuple):
+    full: list[Row]
+    short: list[Row]  # all of the last micro-batch's, or none
+
+    def slots(self, shapes: RowShapes) -> int:
+        """The tokens that are computed, padding included."""
+        return round_up(len(self.full), shapes.per_micro_batch) * shapes.length + len(self.short) * shapes.short_length
+
+
+def best_packing(groups: list[PromptGroup], shapes: RowShapes) -> Packing:
+    """The packing with the fewest slots that it can find.
+
+    Going by group repeats few prompts. Going by sequence leaves smaller gaps, which counts where responses are long.
+    Filling one row at a time leaves the smallest, and is tried only where that could save a micro-batch or shorten one.
     """
-    candidates = [_pack_by_group(groups, row_length, micro_batch_rows)]
-    if any(len(group) > 1 for group in groups):
-        candidates.append(_pack_by_sequence(groups, row_length))
-    return candidates
+    tokens = sum(map(packed_length, groups))
+    packers = [_pack_by_group, _pack_by_sequence] if any(len(group) > 1 for group in groups) else [_pack_by_group]
+    best = min((pack(groups, shapes, 0) for pack in packers), key=lambda packing: len(packing.full))
+    # A short micro-batch takes the place of a full one. One more would gather all the weights once more.
+    full_rows = round_up(len(best.full), shapes.per_micro_batch) - shapes.per_micro_batch
+    short_rows = shapes.per_micro_batch if shapes.short_length else 0
+    wanted = full_rows * shapes.length + short_rows * shapes.short_length
+    if not 0 < tokens <= wanted:
+        return best
+    retries = list(packers) if short_rows else []
+    if sum(map(len, groups)) <= _MOST_FILLED_EXACTLY:
+        retries.append(_pack_row_by_row)
+    smaller = (pack(groups, shapes, short_rows) for pack in retries)
+    return next((packing for packing in smaller if len(packing.full) <= full_rows), best)
 
 
-def _pack_by_group(groups: list[PromptGroup], row_length: int, micro_batch_rows: int) -> list[Row]:
+def _pack_by_group(groups: list[PromptGroup], shapes: RowShapes, short_rows: int) -> Packing:
     """Best fit, largest group first. A group that fits nowhere whole is split, and repeats its prompt."""
-    fewest_rows = round_up(math.ceil(sum(map(packed_length, groups)) / row_length), micro_batch_rows)
-    rows: list[Row] = [[] for _ in range(fewest_rows)]
-    free = [(row_length, row) for row in range(fewest_rows)]  # (room, row), sorted
+    row_length, micro_batch_rows, short_length = shapes
+    in_full_rows = sum(map(packed_length, groups)) - short_rows * short_length
+    fewest_rows = round_up(max(0, math.ceil(in_full_rows / row_length)), micro_batch_rows)
+    lengths = [short_length] * short_rows + [row_length] * fewest_rows
+    rows: list[Row] = [[] for _ in lengths]
+    free = [(length, row) for row, length in enumerate(lengths)]  # (room, row), sorted
     for group in sorted(groups, key=packed_length, reverse=True):
         unplaced = sorted(group, key=lambda item: -item.response_length)
         while unplaced:
@@ -74,14 +107,15 @@ def _pack_by_group(groups: list[PromptGroup], row_length: int, micro_batch_rows:
             rows[row].append(placed)
             insort(free, (room, row))
             unplaced = left_over
-    return [row for row in rows if row]
+    return Packing([row for row in rows[short_rows:] if row], rows[:short_rows])
 
 
-def _pack_by_sequence(groups: list[PromptGroup], row_length: int) -> list[Row]:
+def _pack_by_sequence(groups: list[PromptGroup], shapes: RowShapes, short_rows: int) -> Packing:
     """Best fit, longest sequence first, whatever its group. A sequence prefers a row that already holds its prompt."""
-    rows: list[Row] = []
-    room: list[int] = []  # by row
-    free: list[tuple[int, int]] = []  # (room, row), sorted
+    row_length = shapes.length
+    rows: list[Row] = [[] for _ in range(short_rows)]
+    room = [shapes.short_length] * short_rows  # by row
+    free = [(length, row) for row, length in enumerate(room)]  # (room, row), sorted
     parts_by_group: list[dict[int, PromptGroup]] = [{} for _ in groups]  # what each row holds of the group
     items = [(item, parts) for group, parts in zip(groups, parts_by_group, strict=True) for item in group]
     for item, parts in sorted(items, key=lambda pair: -packed_length([pair[0]])):
@@ -101,4 +135,40 @@ def _pack_by_sequence(groups: list[PromptGroup], row_length: int) -> list[Row]:
         parts[row].append(item)
         room[row] -= length
         insort(free, (room[row], row))
-    return rows
+    return Packing(rows[short_rows:], rows[:short_rows])
+
+
+def _pack_row_by_row(groups: list[PromptGroup], shapes: RowShapes, short_rows: int) -> Packing:
+    """Fills each row as exactly as the remaining sequences allow, counting a prompt for each of them."""
+    unplaced = [(packed_length([item]), number, item) for number, group in enumerate(groups) for item in group]
+    unplaced.sort(key=lambda each: -each[0])
+    rows: list[Row] = []
+    while unplaced or len(rows) < short_rows:
+        lengths = [length for length, _, _ in unplaced]
+        if len(rows) < short_rows:
+            chosen = _fullest_subset(lengths, shapes.short_length)
+        else:  # The longest goes in first, since it is the hardest to place later.
+            chosen = {0, *(i + 1 for i in _fullest_subset(lengths[1:], shapes.length - lengths[0]))}
+        parts: dict[int, PromptGroup] = {}
+        for _, number, item in (unplaced[i] for i in sorted(chosen)):
+            parts.setdefault(number, []).append(item)
+        rows.append(list(parts.values()))
+        unplaced = [each for i, each in enumerate(unplaced) if i not in chosen]
+    return Packing(rows[short_rows:], rows[:short_rows])
+
+
+def _fullest_subset(lengths: list[int], room: int) -> set[int]:
+    """The indices of the lengths with the largest sum within `room`. Of equal sums, it takes the earliest lengths."""
+    within_room = (2 << room) - 1
+    reachable = [1]  # bit s of entry i says whether some of the first i lengths add up to s
+    for length in lengths:
+        if reachable[-1] >> room:
+            break
+        reachable.append((reachable[-1] | reachable[-1] << length) & within_room)
+    total = reachable[-1].bit_length() - 1
+    chosen = set()
+    for i in reversed(range(len(reachable) - 1)):
+        if not reachable[i] >> total & 1:
+            chosen.add(i)
+            total -= lengths[i]
+    return chosen

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int, Real
 
-from jaxrl.learner.best_fit import Item, PromptGroup, Row, candidate_packings, packed_length
+from jaxrl.kernels.attention import ALIGNMENT
+from jaxrl.learner.best_fit import Item, PromptGroup, Row, RowShapes, best_packing, packed_length
 from jaxrl.models.parts.moe import route_type
 from jaxrl.models.transformer import Rows
 from jaxrl.parallel.sharding import ArrayT, round_up
@@ -58,6 +59,9 @@ class Batch(NamedTuple, Generic[ArrayT]):
     train_policy: Bool[ArrayT, ""] | np.bool_ = np.True_  # false during the critic's warm-up
     # The weights have not moved yet in this step, so the old log-probabilities are the current ones.
     on_policy: Bool[ArrayT, ""] | np.bool_ = np.True_
+    # How many fewer tokens the last micro-batch in use has: if any, each device has only its first `short_tokens`.
+    # None in a run with no short micro-batches.
+    cut_tokens: Int[ArrayT, ""] | np.integer | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,13 @@ class PackingSpec:
     sequences: int = 1  # most in a trajectory
     regroup: bool = False  # groups may trade mini-batches, to fill their last micro-batches
     turn_rewards: bool = False  # whether they are packed
+    context: int = 1  # devices that split a row
+    # Which token of a short row lies at each of its places. None if the last micro-batch is never short.
+    short_order: np.ndarray | None = None
+
+    @property
+    def shapes(self) -> RowShapes:
+        return RowShapes(self.row_length, self.rows, 0 if self.short_order is None else len(self.short_order))
 
     @property
     def capacity(self) -> int:
@@ -84,13 +95,28 @@ class PackingSpec:
         return math.ceil(self.trajectories * self.sequences / (sequences_per_row * self.rows))
 
 
+def token_alignment(context: int) -> int:
+    """What a device's tokens must be a multiple of. A context shard holds two chunks of its row."""
+    return ALIGNMENT if context == 1 else 2 * ALIGNMENT
+
+
+def short_tokens(tokens_per_device: int, context: int) -> int:
+    """A device's tokens in a short micro-batch."""
+    return round_up(tokens_per_device // 3, token_alignment(context))
+
+
+def computed_tokens(batch: Batch[np.ndarray]) -> int:
+    """The tokens of the micro-batches in use, padding included."""
+    return batch.micro.real[: batch.count].size - int(batch.cut_tokens or 0)
+
+
 def pack(
     trajectories: abc.Sequence[Trajectory],
     advantages: Real[np.ndarray, " trajectories"] | abc.Sequence[float],
     spec: PackingSpec,
     trained: abc.Sequence[bool] | None = None,
 ) -> Batch[np.ndarray]:
-    """Packs `trajectories` into as few micro-batches as it can find. The batch's rewards are left at 0.
+    """Packs `trajectories` with as little padding as it can find. The batch's rewards are left at 0.
 
     A trajectory that `trained` marks false is left out of the loss and of its divisor. With `skip_zero_advantage`, one
     whose advantage is 0 is left out of the rows, but still counts in the divisor.
@@ -98,14 +124,22 @@ def pack(
     padded_advantages = np.zeros(spec.trajectories, np.float32)
     padded_advantages[: len(trajectories)] = advantages
     groups, lengths = _group_by_prompt(trajectories, padded_advantages, spec, trained)
-    candidates = candidate_packings(groups, spec.row_length, spec.rows)
-    rows = min(candidates, key=lambda rows: round_up(len(rows), spec.rows))
-    count = math.ceil(len(rows) / spec.rows)
-    # Even an empty batch gets a micro-batch of valid padding: a step with room for only one always runs it.
+    packing = best_packing(groups, spec.shapes)
+    full_rows = round_up(len(packing.full), spec.rows)
+    count = (full_rows + len(packing.short)) // spec.rows
+    # Even an empty batch gets a micro-batch of valid padding, to give the arrays their shapes.
     writer = _RowWriter(max(count, 1) * spec.rows, spec)
-    for number, row in enumerate(rows):
+    for number, row in (*enumerate(packing.full), *enumerate(packing.short, full_rows)):
         writer.write_row(number, row)
-    return Batch(writer.micro_batches(), np.int32(count), padded_advantages, lengths, np.zeros_like(padded_advantages))
+    cut_tokens = len(packing.short) * (spec.row_length - spec.shapes.short_length)
+    return Batch(
+        micro=writer.micro_batches(ends_short=bool(packing.short)),
+        count=np.int32(count),
+        advantages=padded_advantages,
+        lengths=lengths,
+        rewards=np.zeros_like(padded_advantages),
+        cut_tokens=None if spec.short_order is None else np.int32(cut_tokens),
+    )
 
 
 def prompt_groups(
@@ -116,10 +150,6 @@ def prompt_groups(
 ) -> list[PromptGroup]:
     """What `pack` has to place."""
     return _group_by_prompt(trajectories, advantages, spec, trained)[0]
-
-
-def fewest_rows(groups: list[PromptGroup], spec: PackingSpec) -> int:
-    return min(map(len, candidate_packings(groups, spec.row_length, spec.rows)))
 
 
 def _group_by_prompt(
@@ -160,6 +190,13 @@ def _prompt_key(sequence: Sequence, spec: PackingSpec, routes_by_prompt: dict[by
     if routes not in seen:
         seen.append(routes)
     return prompt, seen.index(routes)
+
+
+def _order_with_short_row_first(spec: PackingSpec) -> Int[np.ndarray, " row_length"]:
+    """Gives each context shard its part of a short row, and then padding."""
+    assert spec.short_order is not None
+    padding = np.arange(len(spec.short_order), spec.row_length)
+    return np.hstack([spec.short_order.reshape(spec.context, -1), padding.reshape(spec.context, -1)]).reshape(-1)
 
 
 class _RowWriter:
@@ -206,7 +243,7 @@ class _RowWriter:
                 start = end
         self._filled[row] = start
 
-    def micro_batches(self) -> MicroBatch[np.ndarray]:
+    def micro_batches(self, *, ends_short: bool) -> MicroBatch[np.ndarray]:
         """Puts each row in `spec.order`, and joins every `spec.rows` of them end to end."""
         spec = self._spec
         if (routes := self._arrays.rows.routes) is not None:  # They are large, so each place is written only once.
@@ -214,9 +251,12 @@ class _RowWriter:
                 routes[row, filled:] = self._padding_routes[filled:]
 
         def stack(array: np.ndarray) -> np.ndarray:
+            ordered = array
             if spec.order is not None:
-                array = array[:, spec.order]
-            return array.reshape(self._row_count // spec.rows, spec.rows * spec.row_length, *array.shape[2:])
+                ordered = array[:, spec.order]
+                if ends_short:
+                    ordered[-spec.rows :] = array[-spec.rows :, _order_with_short_row_first(spec)]
+            return ordered.reshape(self._row_count // spec.rows, spec.rows * spec.row_length, *array.shape[2:])
 
         return jax.tree.map(stack, self._arrays)
 

@@ -67,6 +67,18 @@ class StepSettings:
         return self.importance.level != "none" and self.importance.action == "mask"
 
     @property
+    def loss_is_per_token(self) -> bool:
+        """Whether each token's gradient depends on no other token's log-probability."""
+        if self.supervised:
+            return True
+        weighs_by_rejections = self.rejects_tokens and self.algorithm.reduction == "trajectory_mean"
+        return (
+            self.algorithm.objective in objectives.PER_TOKEN
+            and self.importance.level in ("none", "token")
+            and not weighs_by_rejections
+        )
+
+    @property
     def counts_rejections_first(self) -> bool:
         """Whether rejected tokens must be counted before the train step.
 

@@ -1,6 +1,5 @@
 """The train step and the forward-only passes, as pure functions."""
 
-from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -8,15 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, Real
+from jaxtyping import Array, ArrayLike, Bool, Float, Real
 
 from jaxrl import losses
 from jaxrl.config import OptimizerConfig
 from jaxrl.kernels.divergence import exact_kl
+from jaxrl.kernels.fused_head import can_fuse, fused_loss
 from jaxrl.kernels.head import target_logprobs
 from jaxrl.learner.accumulation import accumulate
 from jaxrl.learner.auxiliary import AuxiliaryModels, AuxiliaryParams
 from jaxrl.learner.loss import Metrics, PolicyOutputs, loss_sums, masked_sums, trajectory_weights
+from jaxrl.learner.micro_batches import map_micro_batches
 from jaxrl.learner.optimizer import TrainState, apply_gradients
 from jaxrl.learner.packing import Batch, MicroBatch
 from jaxrl.learner.settings import StepSettings
@@ -85,9 +86,17 @@ def gradients(
         table = model.head(params | frozen)
         temperatures = _temperatures(micro, settings.temperature)
         cap = model.arch.logit_cap
-        logprobs, entropy = target_logprobs(
-            hidden, table, micro.targets, micro.loss_mask, temperatures, model.layout, softcap=cap
-        )
+        head_inputs = (hidden, table, micro.targets, micro.loss_mask, temperatures, model.layout)
+        if settings.loss_is_per_token and can_fuse(model.arch.vocab, model.arch.width, model.layout):
+            per_token = micro._replace(rows=micro.rows._replace(routes=None))
+            per_batch = batch._replace(
+                micro=jax.tree.map(lambda array: jnp.zeros((0,) * array.ndim, array.dtype), batch.micro)
+            )
+            loss = partial(_loss_of_tokens, settings)
+            head_loss, logprobs, entropy = fused_loss(loss, per_token, per_batch, *head_inputs, softcap=cap)
+        else:
+            head_loss = jnp.zeros(())
+            logprobs, entropy = target_logprobs(*head_inputs, softcap=cap)
 
         def kl_to(other: Transformer, other_params: Params, rows: Rows) -> Float[Array, " tokens"]:
             other_hidden, _ = other.on(model.layout).hidden(other_params, rows)
@@ -106,6 +115,8 @@ def gradients(
             reference_kl = jnp.minimum(reference_kl, settings.kl.clamp)
 
         sums = loss_sums(settings, batch, micro, PolicyOutputs(logprobs, entropy, reference_kl, teacher_kl))
+        # A fused head's log-probabilities have no gradient. It comes in here, and leaves the value as it is.
+        sums["loss"] += head_loss - lax.stop_gradient(head_loss)
         if routes is not None:
             chosen = (routes[..., None] == jnp.arange(model.arch.experts)) & micro.real[:, None, None]
             sums["expert_tokens"] = chosen.sum((1, 2))[np.asarray(model.arch.routed_layers)]
@@ -163,12 +174,24 @@ def batch_logprobs(
         )
         return found
 
-    return _map_micro_batches(logprobs, batch)
+    return map_micro_batches(logprobs, batch, model.layout)
 
 
 def batch_values(critic: Critic, params: Params, batch: Batch[Array]) -> Float[Array, "micro_batches tokens"]:
     """The critic's value at each token."""
-    return _map_micro_batches(lambda micro: critic.values(params, micro.rows), batch)
+    return map_micro_batches(lambda micro: critic.values(params, micro.rows), batch, critic.layout)
+
+
+def _loss_of_tokens(
+    settings: StepSettings,
+    logprobs: Float[Array, " tile"],
+    entropy: Float[Array, " tile"],
+    tokens: MicroBatch[Array],
+    batch: Batch[Array],
+) -> Float[Array, ""]:
+    """The loss of some of a micro-batch's tokens, but for the exact KLs, which have their own pass over the head."""
+    no_kl = jnp.zeros_like(logprobs) if settings.kl.estimator == "exact" else None
+    return loss_sums(settings, batch, tokens, PolicyOutputs(logprobs, entropy, reference_kl=no_kl))["loss"]
 
 
 def _temperatures(micro: MicroBatch[Array], default: float) -> Float[Array, " tokens"]:
@@ -190,17 +213,6 @@ def _update(
         grads, adam = lax.optimization_barrier((grads, state.adam))
         state = state._replace(adam=adam)
     return apply_gradients(state, grads, rate, optimizer, enabled, decayed=lambda name: model.weights[name].decayed)
-
-
-def _map_micro_batches(
-    forward: Callable[[MicroBatch[Array]], Array], batch: Batch[Array]
-) -> Float[Array, "micro_batches tokens"]:
-    """Runs `forward` on the micro-batches in use. The others get zeros."""
-
-    def fill(i: Int[Array, ""], results: Array) -> Array:
-        return results.at[i].set(forward(jax.tree.map(lambda array: array[i], batch.micro)))
-
-    return lax.fori_loop(0, batch.count, fill, jnp.zeros(batch.micro.targets.shape, jnp.float32))
 
 
 def _divide(grads: Params, sums: Metrics, divisor: Real[Array, ""]) -> tuple[Params, Metrics]:

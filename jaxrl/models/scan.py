@@ -1,6 +1,6 @@
 """Runs the layers in training: one scan for each stage, with each layer rematerialised on its own.
 
-A scan takes whole stacks and gives whole gradients, so nothing is copied out of them or added into them.
+A scan takes whole stacks, so nothing is copied out of them. `gradient_sums.py` says where their gradients go.
 """
 
 from functools import partial
@@ -14,6 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int, Integer
 
 from jaxrl.models.architecture import Architecture
+from jaxrl.models.gradient_sums import Slots, Summed, close_slots, use_layer
 from jaxrl.models.parts.call import Inputs, LayerCall, LentKeys, Routes
 from jaxrl.models.stacks import Params, Stack, bind, layer_of
 
@@ -38,38 +39,11 @@ _REMAT = {
 }
 
 
-class WithProxy(NamedTuple):
-    """A weight whose gradient goes to `proxy`, an array of the same shape and a narrower type."""
-
-    value: Array
-    proxy: Array
-
-
-def _cast(platform: str, value: Array, dtype: np.dtype) -> Array:
-    """Casts one layer's weight. Given a plain cast, XLA moves it out of the scan and holds a copy of every layer."""
-    if platform != "tpu":
-        return lax.optimization_barrier(value).astype(dtype)
-    # The TPU compiler narrows arrays straight through a barrier, but not through this, which rounds as the cast does.
-    narrow = jnp.finfo(dtype)
-    return lax.reduce_precision(value, narrow.nexp, narrow.nmant).astype(dtype)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _cast_like_proxy(platform: str, value: Array, proxy: Array) -> Array:
-    return _cast(platform, value, proxy.dtype)
-
-
-@_cast_like_proxy.defjvp
-def _tangent_of_proxy(platform: str, inputs: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Passes the proxy itself to nothing, so that the backward pass does not keep it."""
-    value, proxy = inputs
-    return _cast(platform, value, proxy.dtype), tangents[1]
-
-
 class _Scanned(NamedTuple):
     """What a scan slices for each layer of a stack."""
 
     weights: Params
+    place: Array  # in the stack
     places: dict[str, Array]  # in the weights that only some of the stack's layers have
     number: Array
     layer_input: Array | None
@@ -96,7 +70,8 @@ class LayerScan:
         replayed: Integer[Array, "layers tokens top_k"] | None,
     ) -> None:
         self._arch = arch
-        self._params = params
+        self._summed = {name: weight for name, weight in params.items() if isinstance(weight, Summed)}
+        self._params = params | {name: weight.value for name, weight in self._summed.items()}
         self._inputs = inputs
         self._policy = _REMAT[remat]
         self._layer_inputs = layer_inputs
@@ -123,14 +98,20 @@ class LayerScan:
         needs_barriers = len(stacks) > 1 or len(stacks[0].layers) == 1
         rematerialised = partial(jax.checkpoint, policy=self._policy, prevent_cse=needs_barriers)
 
-        def period(x: Residual, layers: list[_Scanned]) -> tuple[Residual, list[_Made]]:
+        def period(carry: tuple[Residual, Slots], layers: list[_Scanned]) -> tuple[tuple[Residual, Slots], list[_Made]]:
+            x, slots = carry
             all_made = []
             for stack, layer in zip(stacks, layers, strict=True):
-                x, made = rematerialised(partial(self._run_layer, stack, dtype))(x, layer)
+                own_slots = {name: slot for name, slot in slots.items() if name in stack.weights}
+                x, own_slots, made = rematerialised(partial(self._run_layer, stack, dtype))(x, own_slots, layer)
+                slots = slots | own_slots
                 all_made.append(made)
-            return x, all_made
+            return (x, slots), all_made
 
-        return lax.scan(period, x, [self._scanned(stack) for stack in stacks])
+        summed = {name: self._summed[name] for stack in stacks for name in stack.weights if name in self._summed}
+        slots = {name: weight.slot for name, weight in summed.items()}
+        (x, slots), made = lax.scan(period, (x, slots), [self._scanned(stack) for stack in stacks])
+        return close_slots(x, slots, {name: weight.total for name, weight in summed.items()}), made
 
     def _scanned(self, stack: Stack) -> _Scanned:
         weights = stack.own(self._params)
@@ -143,14 +124,22 @@ class LayerScan:
                 places[name] = jnp.asarray([weight.layers.index(i) if i in weight.layers else 0 for i in stack.layers])
         own = slice(stack.layers.start, stack.layers.stop, stack.layers.step)
         layer_inputs, replayed = jax.tree.map(lambda by_layer: by_layer[own], (self._layer_inputs, self._replayed))
-        return _Scanned(weights, places, jnp.arange(self._arch.layers)[own], layer_inputs, replayed)
+        numbers = jnp.arange(self._arch.layers)[own]
+        return _Scanned(weights, jnp.arange(len(numbers)), places, numbers, layer_inputs, replayed)
 
-    def _run_layer(self, stack: Stack, dtype: np.dtype, x: Residual, layer: _Scanned) -> tuple[Residual, _Made]:
+    def _run_layer(
+        self, stack: Stack, dtype: np.dtype, x: Residual, slots: Slots, layer: _Scanned
+    ) -> tuple[Residual, Slots, _Made]:
+        layout = self._inputs.layout
         looked_up = {name: layer_of(self._params[stack.prefix + name], place) for name, place in layer.places.items()}
         weights = layer.weights | looked_up
-        for name, value in weights.items():
-            if isinstance(value, WithProxy):
-                weights[name] = _cast_like_proxy(self._inputs.layout.platform, *value)
+        slots = dict(slots)
+        for name, slot in stack.own(slots).items():
+            value = weights[name]
+            is_narrowed = value.ndim > 1 and not stack.weights[stack.prefix + name].precise
+            used_as = np.dtype(layout.stack_dtype) if is_narrowed else value.dtype
+            place = layer.places.get(name, layer.place)
+            weights[name], slots[stack.prefix + name] = use_layer(layout.platform, used_as, value, slot, place)
         call = LayerCall(
             inputs=self._inputs,
             prepared=self._prepared[stack.spec.mixer],
@@ -161,7 +150,7 @@ class LayerScan:
             cache={},
         )
         output = bind(stack.block, weights)(checkpoint_name(x, "input").astype(dtype), call)
-        return output.astype(x.dtype), _Made(routes_of(call, self._arch), call.lent)
+        return output.astype(x.dtype), slots, _Made(routes_of(call, self._arch), call.lent)
 
 
 def routes_of(call: LayerCall, arch: Architecture) -> Routes | None:

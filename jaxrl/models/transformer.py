@@ -17,10 +17,11 @@ from jaxrl.models.architecture import Architecture, LayerSpec
 from jaxrl.models.checkpoints.names import with_slots
 from jaxrl.models.families import family_named
 from jaxrl.models.family import Family
+from jaxrl.models.gradient_sums import Summed
 from jaxrl.models.parts.call import Inputs, LayerCall, Prepared, Routes
 from jaxrl.models.parts.embedding import EmbeddingAndHead
 from jaxrl.models.parts.weight import NO_LORA, Lora
-from jaxrl.models.scan import AllRoutes, LayerScan, Residual, WithProxy, routes_of
+from jaxrl.models.scan import AllRoutes, LayerScan, Residual, routes_of
 from jaxrl.models.stacks import Params as Params
 from jaxrl.models.stacks import Stack, bind, build_stages, split
 from jaxrl.parallel.sharding import ArrayT, Layout
@@ -90,25 +91,20 @@ class Transformer:
     def is_trained(self, name: str) -> bool:
         return self.weights[name].adapter if self.lora.rank else self.weights[name].trained
 
-    def value_and_grad(
-        self, function: Callable[[Params], tuple[Array, T]], params: Params
-    ) -> tuple[tuple[Array, T], Params]:
-        """Like `jax.value_and_grad` with `has_aux`, but the layers' matrices get their gradients in the compute type.
+    def add_gradients(
+        self, function: Callable[[Params], tuple[Array, T]], params: Params, totals: Params
+    ) -> tuple[Params, T]:
+        """`totals` plus the gradient of `function`'s first result, and its second result.
 
-        That is the type they are computed in, so nothing is lost. Plain autodiff would widen them to float32 while the
-        activations are still held, at the peak of memory.
+        `function` must run the layers with `params` exactly once, since their backward pass does the adding.
         """
-        dtype = self.layout.stack_dtype
-        proxies = {
-            name: jnp.zeros(value.shape, dtype)  # never read, so never allocated
-            for name, value in params.items()
-            if name.startswith("layers.") and value.ndim > 2 and value.dtype != dtype and not self.weights[name].precise
-        }
+        slots = {name: jnp.zeros_like(total) for name, total in totals.items() if name.startswith("layers.")}
 
-        def through_proxies(inputs: Params) -> tuple[Array, T]:
-            return function(inputs | {name: WithProxy(params[name], inputs[name]) for name in proxies})
+        def through_slots(inputs: Params) -> tuple[Array, T]:
+            return function(inputs | {name: Summed(params[name], totals[name], inputs[name]) for name in slots})
 
-        return jax.value_and_grad(through_proxies, has_aux=True)(params | proxies)
+        found, second = jax.grad(through_slots, has_aux=True)(params | slots)
+        return {name: found[name] if name in slots else totals[name] + found[name] for name in params}, second
 
     def hidden(self, params: Params, rows: Rows) -> tuple[Float[Array, "tokens width"], AllRoutes]:
         """Runs packed rows. Returns the head's input, in the type that the head computes in, and the routes."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxrl.config import Config
 from jaxrl.kernels.exchange import HEADROOM
+from jaxrl.kernels.fused_head import scratch_bytes
 from jaxrl.models.architecture import LayerSpec, MixerSpec
 from jaxrl.models.parts.weight import Weight
 from jaxrl.models.stacks import Stack
@@ -74,7 +75,7 @@ class Footprint:
         """The inputs of all layers, which every kind of rematerialisation keeps."""
         return self.arch.layers * tokens * self.arch.residual_width * self._stack_itemsize
 
-    def update_scratch(self, config: Config, tokens: int, accumulates: bool, exact_kls: int) -> Parts:
+    def update_scratch(self, config: Config, tokens: int, *, fused_head: bool, exact_kls: int) -> Parts:
         """The train step's scratch at its peak: in the head, at the end of a backward pass, or in the optimiser."""
         trained = self._trained_weights
         in_layers, outside_layers = self._gradients
@@ -86,15 +87,15 @@ class Footprint:
         # On TPU, each layer's weights are cast as the layer runs.
         on_tpu = self.layout.platform == "tpu"
         cast = self._cast_copies(weight for weight in trained if not (on_tpu and "layers" in weight.axes))
-        # The head's gradient comes first, and waits for the rest unless there is a sum to add it to.
-        waiting = gradient_sum if accumulates else 4 * max(outside_layers, default=0)
+        head = scratch_bytes(self.arch.vocab, self.arch.width, tokens, self.layout) if fused_head else 0
         in_head = {
-            "gradients": gradient_sum if accumulates else 0,
+            "gradients": gradient_sum,
             "cast_weights": cast,
-            "activations": kept + exact_kls * exact_kl,
+            "activations": kept + head + exact_kls * exact_kl,
         }
         in_backward = {
-            "gradients": self._stack_itemsize * in_layers + waiting,
+            # Each layer's gradient goes straight into the sum. The head's comes first, and waits for the embedding's.
+            "gradients": gradient_sum + 4 * max(outside_layers, default=0),
             "cast_weights": cast,
             "activations": kept + self._layer_backward(tokens),
         }

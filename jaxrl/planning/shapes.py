@@ -8,9 +8,8 @@ import numpy as np
 
 from jaxrl.config import Config
 from jaxrl.errors import UserError
-from jaxrl.kernels.attention import ALIGNMENT
 from jaxrl.learner.auxiliary import AuxiliaryModels
-from jaxrl.learner.packing import PackingSpec
+from jaxrl.learner.packing import PackingSpec, short_tokens, token_alignment
 from jaxrl.learner.settings import needs_every_response
 from jaxrl.models.architecture import Architecture
 from jaxrl.models.checkpoints.reader import architecture_of
@@ -24,6 +23,8 @@ from jaxrl.rollout.types import Limits
 
 # Below these, a device's matmuls are too small to be efficient.
 _LEAST_TOKENS = {"cpu": 256, "gpu": 4096, "tpu": 4096}
+_ENOUGH_CPU_TOKENS = 1280  # Beyond this, the last micro-batch's padding costs more than long rows save.
+_LEAST_SHORT_TOKENS = 384
 
 
 def build_model(config: Config, arch: Architecture, devices: Sequence[jax.Device] | None = None) -> Transformer:
@@ -47,7 +48,7 @@ def packing_spec(config: Config, model: Transformer, longest_prompt: int) -> Pac
     bounds = limits(config, longest_prompt)
     longest = bounds.sequence
     needed = _row_length(longest - 1, layout) // layout.context
-    budget = config.memory.tokens_per_device or max(needed, _LEAST_TOKENS[layout.platform])
+    budget = config.memory.tokens_per_device or max(needed, _efficient_tokens(config, longest_prompt, longest, layout))
     if budget < needed:
         what = f"prompt and rollout.max_new_tokens ({longest} tokens together)"
         if config.sft.enabled:
@@ -56,8 +57,8 @@ def packing_spec(config: Config, model: Transformer, longest_prompt: int) -> Pac
             f"memory.tokens_per_device ({budget}) cannot hold the longest {what}. "
             f"Raise it to {needed}, or raise mesh.context."
         )
-    if budget % _alignment(layout):
-        raise UserError(f"memory.tokens_per_device ({budget}) must be a multiple of {_alignment(layout)}.")
+    if budget % (alignment := token_alignment(layout.context)):
+        raise UserError(f"memory.tokens_per_device ({budget}) must be a multiple of {alignment}.")
     models = [model, *filter(None, AuxiliaryModels.of(model, config))]
     order, *others = (each.row_order(budget * layout.context) for each in models)
     if not all(np.array_equal(order, other) for other in others):
@@ -76,6 +77,8 @@ def packing_spec(config: Config, model: Transformer, longest_prompt: int) -> Pac
         sequences=bounds.sequences,
         regroup=config.algorithm.regroup,
         turn_rewards=config.critic.enabled,
+        context=layout.context,
+        short_order=_short_order(config, model, budget),
     )
 
 
@@ -111,10 +114,26 @@ def _other_architectures(config: Config) -> dict[str, Architecture]:
     return {role: architecture_of(path) for role, path in paths.items() if path}
 
 
-def _alignment(layout: Layout) -> int:
-    """What a device's tokens must be a multiple of. A context shard holds two chunks of its row."""
-    return ALIGNMENT if layout.context == 1 else 2 * ALIGNMENT
+def _efficient_tokens(config: Config, longest_prompt: int, longest: int, layout: Layout) -> int:
+    """A device's tokens in a micro-batch, unless a sequence needs more."""
+    least = _LEAST_TOKENS[layout.platform]
+    if layout.platform != "cpu" or config.sft.enabled:
+        return least
+    # Rows are short here. One that holds less than two groups would split most of them, and repeat their prompts.
+    group = longest_prompt + config.rollout.samples_per_prompt * (longest - longest_prompt)
+    groups = min(2, config.rollout.prompts_per_step / config.algorithm.mini_batches / layout.rows)
+    tokens = min(max(least, int(groups * group) // layout.context), _ENOUGH_CPU_TOKENS)
+    return round_up(tokens, token_alignment(layout.context))
+
+
+def _short_order(config: Config, model: Transformer, tokens_per_device: int) -> np.ndarray | None:
+    """The order of a short row, if the run has those. They compile each pass twice, which small rows do not repay."""
+    context = model.layout.context
+    short = short_tokens(tokens_per_device, context)
+    if not config.memory.short_last_micro_batch or short < _LEAST_SHORT_TOKENS:
+        return None
+    return model.row_order(short * context)
 
 
 def _row_length(tokens: int, layout: Layout) -> int:
-    return round_up(tokens, _alignment(layout) * layout.context)
+    return round_up(tokens, token_alignment(layout.context) * layout.context)

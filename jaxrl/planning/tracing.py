@@ -31,10 +31,8 @@ def tpu_devices(topology: str, slices: int = 1) -> list[jax.Device]:
     return topologies.get_topology_desc(topology, "tpu", num_slices=slices, **paired).devices
 
 
-def trace_train_step(
-    model: Transformer, config: Config, spec: PackingSpec, capacity: int | None = None, step: Wrapped | None = None
-) -> Traced:
-    """Traces the train step, ready to lower and compile. With a `capacity` of 1, it does not accumulate.
+def trace_train_step(model: Transformer, config: Config, spec: PackingSpec, step: Wrapped | None = None) -> Traced:
+    """Traces the train step, ready to lower and compile.
 
     Given a learner's own `step`, that need not trace or compile again.
     """
@@ -42,7 +40,7 @@ def trace_train_step(
     empty = pack([], [], spec)
 
     def per_token(x: np.ndarray) -> jax.ShapeDtypeStruct:
-        shape = (capacity or spec.capacity, *x.shape[1:])
+        shape = (spec.capacity, *x.shape[1:])
         return jax.ShapeDtypeStruct(shape, x.dtype, sharding=layout.sharding(None, "tokens"))
 
     settings = StepSettings.of(config)

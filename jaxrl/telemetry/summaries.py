@@ -13,7 +13,7 @@ from jaxrl.data.supervised.types import MarkedTokens
 from jaxrl.data.text import text_of
 from jaxrl.data.types import Message, ToolSchema
 from jaxrl.learner.loss import Metrics as UpdateSums
-from jaxrl.learner.packing import Batch
+from jaxrl.learner.packing import Batch, computed_tokens
 from jaxrl.rollout.collection import Collection
 from jaxrl.rollout.types import Attempt, Group
 from jaxrl.samplers.types import Sequence as TokenSequence
@@ -105,7 +105,7 @@ def update_metrics(batches: Sequence[Batch[np.ndarray]], sums: Sequence[UpdateSu
     names = list(sums[0])
     any_tokens = updates.total("tokens") > 0
     packed = sum(int(np.count_nonzero(batch.micro.real)) for batch in batches)
-    places = sum(batch.micro.real[: batch.count].size for batch in batches)
+    places = sum(map(computed_tokens, batches))
     metrics: Metrics = {
         "loss": updates.mean("loss"),
         "grad_norm": updates.mean("grad_norm"),

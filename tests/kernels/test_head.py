@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jaxrl.kernels.divergence import exact_kl
+from jaxrl.kernels.fused_head import fused_loss
 from jaxrl.kernels.head import reference_logprobs, target_logprobs
 from tests import tiny
 
@@ -57,6 +58,32 @@ def test_each_token_is_scored_at_its_own_temperature_after_any_soft_cap(mesh, ca
         return out, pull(cotangents)
 
     tiny.assert_close(jax.jit(lambda: results(tiled))(), jax.jit(lambda: results(plain))(), 1e-5)
+
+
+@pytest.mark.parametrize(("mesh", "cap"), [({}, None), (MESHES[-1], 3.0)])
+def test_the_fused_loss_and_its_gradients_match_the_reference(mesh, cap):
+    rng = np.random.default_rng(0)
+    hidden, table = (rng.normal(size=(rows, 16)).astype(np.float32) for rows in (1200, 202))
+    targets = rng.integers(202, size=1200)
+    needed = rng.random(1200) < np.repeat([0.9, 0, 0.2, 1], 300)
+    temperatures = rng.uniform(0.5, 2, 1200).astype(np.float32)
+    advantages = needed * rng.normal(size=1200).astype(np.float32)
+
+    def loss(logprobs, entropy, advantages, bonus):
+        return (advantages * (jnp.exp(logprobs) + bonus * entropy)).sum()
+
+    def plain(hidden, table):
+        logprobs, entropy = reference_logprobs(hidden, table, targets, temperatures[:, None], cap)
+        return 3 * loss(logprobs, entropy, advantages, 0.1), (needed * logprobs, needed * entropy)
+
+    def fused(hidden, table):
+        head = (hidden, table, *map(jnp.asarray, (targets, needed, temperatures)), tiny.layout(**mesh))
+        total, *per_token = fused_loss(loss, jnp.asarray(advantages), jnp.float32(0.1), *head, softcap=cap)
+        return 3 * total, tuple(per_token)
+
+    got, wanted = (jax.jit(jax.value_and_grad(each, (0, 1), has_aux=True)) for each in (fused, plain))
+    tiny.assert_close(got(hidden, table), wanted(hidden, table), 5e-5)
+    assert got.lower(hidden, table).as_text().count("dot_general") == 3
 
 
 def test_the_backward_pass_holds_far_less_than_tokens_by_vocabulary():

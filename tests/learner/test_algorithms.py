@@ -107,6 +107,7 @@ class Both:
             rollout.episode, rollout.max_sequences = "mine.py:episode", sequences
         self.config = config = Config(rollout=rollout, optimizer=adam(0.01), **sections)
         config.data.max_prompt_tokens = 30
+        config.memory.tokens_per_device = 256  # so that there are several micro-batches
         check_config(config)
         devices = jax.devices()[: (config.mesh.replica or 1) * config.mesh.tensor * config.mesh.context]
         model = shapes.build_model(config, read_architecture(tiny.hf_config("qwen3")), devices)

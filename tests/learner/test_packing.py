@@ -1,8 +1,10 @@
+import dataclasses
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxrl.learner.packing import PackingSpec, pack
+from jaxrl.learner.packing import PackingSpec, computed_tokens, pack
 from jaxrl.parallel.sharding import row_order
 from tests import tiny
 
@@ -18,15 +20,24 @@ def test_every_response_token_is_trained_once_and_sees_exactly_its_own_past(shap
         tiny.trajectory(p, rng.integers(1000, size=n)) for p, (_, ns) in zip(prompts, shapes, strict=True) for n in ns
     ]
     spec = PackingSpec(row_length, rows, row_order(row_length, context), max(1, len(made)), 65, 1000, share)
+    short_length = row_length // 2
+    spec = dataclasses.replace(spec, context=context, short_order=row_order(short_length, context))
     batch = pack(made, np.ones(len(made)), spec)
     assert max(1, batch.count) == len(batch.micro.targets) <= spec.capacity
 
     micro, natural = batch.micro, np.argsort(row_order(row_length, context))
     fields = (*micro.rows[:3], micro.targets, micro.loss_mask, micro.trajectory)
+
+    def natural_rows(field):
+        by_row = field.reshape(-1, row_length)
+        if not batch.cut_tokens:
+            return by_row[:, natural]
+        short = by_row[-rows:].reshape(rows, context, -1)[..., : short_length // context].reshape(rows, -1)
+        return [*by_row[:-rows, natural], *short[:, np.argsort(spec.short_order)]]
+
+    assert computed_tokens(batch) == sum(map(len, natural_rows(micro.real))) * bool(made)
     seen = []
-    for tokens, positions, until, targets, mask, ids in zip(
-        *(x.reshape(-1, row_length)[:, natural] for x in fields), strict=True
-    ):
+    for tokens, positions, until, targets, mask, ids in zip(*map(natural_rows, fields), strict=True):
         for place in np.flatnonzero(mask):
             visible = np.flatnonzero(until[: place + 1] >= place)
             (sequence,) = made[ids[place]].sequences
@@ -49,6 +60,24 @@ def test_groups_mix_in_rows_where_that_saves_a_micro_batch():
     made = [tiny.trajectory(prompt, [9] * n) for prompt, lengths in shapes for n in lengths]
     batch = pack(made, np.ones(6), PackingSpec(64, 1, None, 6, 45, 96))
     assert batch.count == 3 and batch.micro.real.all()
+
+
+def test_the_last_micro_batch_is_short_only_in_place_of_a_full_one():
+    spec = PackingSpec(64, 1, None, 8, 65, 96, short_order=np.arange(24))
+
+    def computed(*lengths):
+        batch = pack([tiny.trajectory([i], [9] * n) for i, n in enumerate(lengths)], np.ones(len(lengths)), spec)
+        return batch.count, computed_tokens(batch)
+
+    assert computed(40, 24, 20) == (2, 64 + 24)
+    assert computed(12, 12) == (1, 24)
+    assert computed(20, 20) == (1, 64)
+    assert computed(50, 30) == (2, 128)
+
+
+def test_rows_are_filled_exactly_where_best_fit_needs_one_more():
+    made = [tiny.trajectory([i], [9] * n) for i, n in enumerate((28, 24, 20, 20, 18, 18))]  # 28 + 24 leaves no room
+    assert pack(made, np.ones(6), PackingSpec(64, 1, None, 6, 29, 96)).micro.real.all()
 
 
 def test_the_end_token_is_trained_though_it_equals_the_padding_id():

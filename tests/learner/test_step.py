@@ -8,8 +8,13 @@ import numpy as np
 import pytest
 
 from jaxrl.config import AlgorithmConfig, Config, KLConfig
+from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.packing import pack
-from jaxrl.models.transformer import Rows
+from jaxrl.learner.settings import StepSettings
+from jaxrl.learner.step import batch_logprobs, gradients
+from jaxrl.models import weights
+from jaxrl.models.families import read_architecture
+from jaxrl.models.transformer import Rows, Transformer
 from tests import tiny
 
 ON_CPU = jax.default_backend() == "cpu"
@@ -55,11 +60,37 @@ def test_micro_batches_and_prompt_sharing_change_nothing(row_length, share, coun
     check(model, spec=spec)
 
 
-def test_spare_capacity_changes_nothing():
+@pytest.mark.parametrize(
+    ("mesh", "row_length", "short_length"),
+    [({}, 384, 128), pytest.param({"context": 2}, 1024, 512, marks=many_devices)],
+)
+def test_a_short_last_micro_batch_and_spare_capacity_change_nothing(mesh, row_length, short_length):
+    model = tiny.model(**mesh)
+    spec = tiny.packing(model, row_length, context=model.layout.context, short_order=model.row_order(short_length))
+
     def pad(batch):  # copies that would change the result if they were run
+        assert batch.cut_tokens == row_length - short_length
         return batch._replace(micro=jax.tree.map(lambda x: np.concatenate([x, x]), batch.micro))
 
-    check(tiny.model(), edit=pad)
+    check(model, spec=spec, edit=pad)
+
+    def logprobs_by_target(spec):
+        batch = pack(*tiny.groups(), spec)
+        found = np.asarray(jax.jit(functools.partial(batch_logprobs, model, 1.0))(tiny.params(model), batch))
+        mask = batch.micro.loss_mask
+        return found[mask][np.lexsort((batch.micro.offset[mask], batch.micro.trajectory[mask]))]
+
+    if mesh:  # where a short row has another order than a full one
+        tiny.assert_close(logprobs_by_target(spec), logprobs_by_target(tiny.packing(model, row_length)))
+
+
+def test_the_step_holds_one_copy_of_the_layers_gradients():
+    arch = read_architecture(tiny.hf_config("qwen3") | {"num_hidden_layers": 64, "intermediate_size": 1024})
+    model = Transformer(arch, tiny.layout())
+    params = weights.describe(model, model.weights)
+    run = jax.jit(functools.partial(gradients, model, AuxiliaryModels(), StepSettings.of(Config())))
+    memory = run.lower(params, {}, pack(*tiny.groups(), tiny.packing(model, 128)), {}).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.output_size_in_bytes / 2
 
 
 @many_devices

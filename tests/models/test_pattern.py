@@ -6,7 +6,6 @@ from jaxrl.models import weights
 from jaxrl.models.families import read_architecture
 from jaxrl.models.pattern import find_stages
 from jaxrl.models.transformer import Rows, Transformer
-from jaxrl.parallel.sharding import Layout
 from tests import tiny, tiny_families
 
 
@@ -52,15 +51,17 @@ def test_the_gradients_program_does_not_grow_with_depth():
     assert lines(20) == lines(3)
 
 
-def test_no_barrier_of_a_period_holds_a_gradients_proxy(monkeypatch):
-    """One that did would make XLA allocate the proxies, which are a whole copy of the layers."""
-    monkeypatch.setattr(Layout, "stack_dtype", property(lambda layout: layout.dtype))  # as on an accelerator
-    model = tiny_families.model("gemma3", dtype="bfloat16")
+def test_the_forward_pass_never_holds_a_gradients_slot():
+    """Barriers stand between the layers of a period. One that held a slot would allocate a whole copy of the layers."""
+    config = tiny_families.CASES["gemma3"]
+    layer_types = config["layer_types"][:2] * 32
+    sizes = {"layer_types": layer_types, "num_hidden_layers": len(layer_types), "intermediate_size": 2048}
+    model = Transformer(read_architecture(config | sizes), tiny.layout())
     rows = Rows(np.zeros(128, np.int32), np.arange(128), np.full(128, 127))
 
-    def gradients(params):
-        return model.value_and_grad(lambda params: (model.hidden(params, rows)[0].sum(), None), params)
+    def gradients(params, totals):
+        return model.add_gradients(lambda params: (model.hidden(params, rows)[0].sum(), None), params, totals)
 
-    text = jax.jit(gradients).lower(weights.describe(model, model.weights)).as_text()
-    barriers = [line for line in text.splitlines() if "optimization_barrier" in line and "<64x32xf32>, " in line]
-    assert len(barriers) >= 3 and not any("<64x32xbf16>" in line for line in barriers)
+    params = weights.describe(model, model.weights)
+    memory = jax.jit(gradients, donate_argnums=1).lower(params, params).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.output_size_in_bytes / 2

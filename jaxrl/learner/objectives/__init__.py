@@ -19,6 +19,8 @@ from jaxrl.errors import UserError
 from jaxrl.user_code import describe_error, load_function
 
 BUILT_IN = tuple(module.name for module in pkgutil.iter_modules(__path__))
+# Those that never look at another token, and so can run inside the head, a tile of tokens at a time.
+PER_TOKEN = ("ppo", "cispo")
 
 # Each token's loss, and named values whose means over the loss tokens are logged.
 LossAndMetrics = tuple[Shaped[Array, " tokens"], dict[str, Shaped[Array, " tokens"]]]

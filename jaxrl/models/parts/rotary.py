@@ -33,7 +33,7 @@ def rotation_at(rope: Rope, positions: Int[Array, " tokens"], layout: Layout) ->
     frequencies = np.repeat(rope.frequencies, 2 if rope.adjacent_pairs else 1)
     angles = positions[:, None, None] * jnp.asarray(frequencies, jnp.float32)
     rotation = jnp.cos(angles) * rope.gain, jnp.sin(angles) * rope.gain
-    return computed_once(rotation, layout) if layout.for_sampling else rotation
+    return computed_once(rotation, layout) if layout.for_sampling or layout.platform == "cpu" else rotation
 
 
 def rotate(x: Float[Array, "tokens heads dim"], rotation: Rotation) -> Float[Array, "tokens heads dim"]:
