@@ -35,8 +35,14 @@ def configure_process(shared_folder: str | None = None) -> None:
     if "://" in (jax.config.values["jax_compilation_cache_dir"] or ""):
         # On GPU, JAX would put XLA's own caches there too, and XLA can open only local paths.
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-    elif _LEAST_SECONDS not in map(str.lower, os.environ) and jax.config.values[_LEAST_SECONDS] == _JAX_LEAST_SECONDS:
-        jax.config.update(_LEAST_SECONDS, 0.0)  # A disk gives back even the smallest program sooner than the compiler.
+    elif not shared_folder:  # JAX writes an entry in place, just when the other hosts look for it.
+        _cache_small_programs_too()
+
+
+def _cache_small_programs_too() -> None:
+    """A local disk gives back even the smallest program sooner than the compiler. A limit of the user's stands."""
+    if _LEAST_SECONDS.upper() not in os.environ and jax.config.values[_LEAST_SECONDS] == _JAX_LEAST_SECONDS:
+        jax.config.update(_LEAST_SECONDS, 0.0)
 
 
 @contextmanager
