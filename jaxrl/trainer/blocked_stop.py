@@ -44,6 +44,7 @@ def _save_and_exit(trainer: Trainer, loop: EventLoop) -> None:
     """Returns if the loop comes back, to stop the run itself."""
     try:
         trainer.save_from_another_thread()
+        trainer.run.wait_for_logs()  # or closing the run would raise a failed write, and this thread would never exit
         stop = trainer.run.stopped_by(trainer.hosts.stop_signal)
     except Exception as error:
         stop = Stopped(f"Error: {error}")
