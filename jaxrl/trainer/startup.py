@@ -12,7 +12,7 @@ from jaxrl.errors import StoppedWhenFinished, UserError
 from jaxrl.hosts.commands import Hosts, join
 from jaxrl.hosts.process import configure_process
 from jaxrl.hosts.remote import Remote
-from jaxrl.planning.estimate import warn_if_too_large
+from jaxrl.planning.estimate import device_capacity, warn_if_too_large
 from jaxrl.runs import checkpoints, resume
 from jaxrl.runs.records import Description
 from jaxrl.runs.resume import Progress, describe_run
@@ -29,6 +29,7 @@ from jaxrl.trainer.sources import prepare_source
 from jaxrl.trainer.sources.types import Setup
 from jaxrl.trainer.trainer import Trainer
 from jaxrl.trainer.training_run import FollowerRun, TrainingRun
+from jaxrl.trainer.untrained import can_read_untrained_again
 from jaxrl.trainer.worker import Worker
 
 log = logging.getLogger("jaxrl")
@@ -45,11 +46,11 @@ def start_training(config: Config, *, own_loop: bool) -> Iterator[TrainingRun | 
     with reporting_sudden_exits(), join_cluster(config, base) as hosts, ExitStack() as cleanup:
         if hosts.is_leader:
             loop = cleanup.enter_context(make_event_loop(config.rollout.tool_threads, between_calls=own_loop))
-            trainer, first_step_is_logged = _build_trainer(base, hosts, setup, loop, cleanup)
+            trainer, logs_at_start = _build_trainer(base, hosts, setup, loop, cleanup, own_loop=own_loop)
             with (
                 hosts.catching_stop_signals(),
                 stopping_when_blocked(trainer, loop),
-                TrainingRun(trainer, loop, first_step_is_logged, own_loop=own_loop) as run,
+                TrainingRun(trainer, loop, logs_at_start=logs_at_start, own_loop=own_loop) as run,
             ):
                 first_step = run.step
                 yield run
@@ -73,9 +74,9 @@ def join_cluster(config: Config, base: BaseModel) -> Iterator[Hosts[Worker]]:
 
 
 def _build_trainer(
-    base: BaseModel, hosts: Hosts[Worker], setup: Setup, loop: EventLoop, cleanup: ExitStack
+    base: BaseModel, hosts: Hosts[Worker], setup: Setup, loop: EventLoop, cleanup: ExitStack, *, own_loop: bool
 ) -> tuple[Trainer, bool]:
-    """Returns the trainer, with its weights loaded, and whether its starting step has its line of metrics."""
+    """Returns the trainer, with its weights loaded, and whether its starting step's line is to be logged now."""
     folder = RunFolder(base.config.run_dir)
     data = setup.load(base, folder, cleanup)
     config = replace(base.config, steps=data.steps)
@@ -104,7 +105,11 @@ def _build_trainer(
     if not run.finished and not config.sft.enabled:  # Fine-tuning has nothing to do meanwhile.
         loop.run(hosts.worker.call(Worker.prepare_train_step, data.packing))
     control = RunControl(run, hosts)
-    return Trainer(config, control, base.model, data.source(control, loop)), is_logged
+    trainer = Trainer(config, control, base.model, data.source(control, loop))
+    # A user's loop may read line 0, or change the reward, before step 1.
+    if run.step == 0 and trainer.source.has_held_out_sets and not own_loop:
+        return trainer, not can_read_untrained_again(config, base.model, embedded, device_capacity())
+    return trainer, not is_logged
 
 
 def _check_start(run: Run[Progress], description: Description, steps: int, init_from: str) -> epath.Path | None:

@@ -34,18 +34,11 @@ class Trainer(Generic[Step]):
         self._worker = self.hosts.worker
         self._critic = AuxiliaryModels.of(model, config).critic
         self._evaluation: Metrics | None = None  # of the current weights, once there is one
-        self._owes_line_0 = self.run.step <= 1 and not next(self.run.folder.metrics(), None)
+        # The base model stands for the untrained one, which it is not with `init_from`.
+        self._owes_line_0 = self.run.step <= 1 and not config.model.init_from and not any(self.run.folder.metrics())
         self._shards_of_hosts: list[list[int]] = []
         # Updates and saves run here, one at a time, so that an episode that blocks the loop cannot leave one half done.
         self._state_thread = ThreadPoolExecutor(1, "jaxrl-state")
-
-    @property
-    def can_evaluate_later(self) -> bool:
-        """Whether the evaluation of the untrained model can wait until after step 1, and read its weights again then.
-
-        Those of `model.init_from` belong to another run, which may have deleted them.
-        """
-        return self.run.step == 0 and self.source.has_held_out_sets and not self.config.model.init_from
 
     async def collect(self) -> Step:
         """Gathers what the next step is to train on."""
@@ -67,7 +60,7 @@ class Trainer(Generic[Step]):
 
     async def log_step(self) -> Line:
         """Logs the current step's line, with an evaluation if one is due. Line 0 comes first, if it is missing."""
-        if self._owes_line_0 and self.run.step > 0 and not self.config.model.init_from:
+        if self._owes_line_0 and self.run.step > 0:
             await self._log_untrained()
         self._owes_line_0 = False
         evaluation = await self.evaluate() if self.run.evaluation_due() else {}

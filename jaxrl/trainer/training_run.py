@@ -21,25 +21,24 @@ class TrainingRun:
     Each call blocks until it is done. If the run has to end early, as on a stop signal, the call saves the last whole
     step and raises `Stopped`.
 
-    With `own_loop`, the user's code runs between the calls, and may read the run's folder or change its reward. So
-    line 0 comes before step 1, and no call leaves a log unwritten.
+    With `logs_at_start`, entering logs the line of the step that the run is at. With `own_loop`, the user's code runs
+    between the calls and may read the run's folder, so no call leaves a log unwritten.
     """
 
     is_leader = True
 
-    def __init__(self, trainer: Trainer, loop: EventLoop, first_step_is_logged: bool, *, own_loop: bool) -> None:
+    def __init__(self, trainer: Trainer, loop: EventLoop, *, logs_at_start: bool, own_loop: bool) -> None:
         self._trainer = trainer
         self._loop = loop
         self._run = trainer.run
-        self._first_step_is_logged = first_step_is_logged
+        self._logs_at_start = logs_at_start
         self._own_loop = own_loop
         self._collected: Collected | None = None  # from `collect` until `update`
         self._ended = ""  # why the run takes no more calls
         self._in_call = threading.Lock()
 
     def __enter__(self) -> Self:
-        logs_after_step_1 = self._trainer.can_evaluate_later and not self._own_loop
-        if not self._first_step_is_logged and not logs_after_step_1:
+        if self._logs_at_start:
             try:
                 self._await(self._trainer.log_step)
             except BaseException:

@@ -58,7 +58,7 @@ class Worker:
         self._publisher: Publisher | None = None
         self._engine: Engine | None = None
         self._evaluates_untrained = False
-        self._untrained: Params = {}  # read only if they are asked for, since a fleet may still have them
+        self._untrained: Params = {}  # kept between the batches of a held-out loss
         cleanup.push(self._explain_out_of_memory)
         if config.model.dtype == "float32" and self.model.layout.platform != "cpu":
             self._set_matmul_precision("highest")  # the default rounds the operands
@@ -170,7 +170,9 @@ class Worker:
         return self.learner.logprob_gaps(own_part)
 
     def summed_losses(self, own_part: Batch[np.ndarray]) -> np.ndarray:
-        return self.learner.summed_losses(own_part, self._policy())
+        if self._evaluates_untrained and not self._untrained:
+            self._untrained = self._policy()
+        return self.learner.summed_losses(own_part, self._untrained or self.learner.policy)
 
     def offload(self) -> None:
         self.learner.offload()
@@ -211,12 +213,12 @@ class Worker:
         return Engine(self.model, spec, self._policy, self._text_of)
 
     def _policy(self) -> Params:
-        """The weights to sample with, or to evaluate."""
-        if self._evaluates_untrained and not self._untrained:
-            # A sampler takes its copy from host memory. A loss needs them on the devices, in the gradients' room.
-            on_host = not self.config.sft.enabled and self.model.layout.platform != "cpu"
-            self._untrained = self._read_base(weights.describe(self.model, self.learner.state.params, host=on_host))
-        return self.learner.policy | self._untrained
+        """The weights to sample with, or to evaluate. Untrained ones are read anew, so that a sampler can drop them."""
+        if not self._evaluates_untrained:
+            return self.learner.policy
+        untrained = self._read_trained(None)
+        wait_for_all_hosts("read_untrained")
+        return self.learner.policy | untrained
 
     def _free(self) -> None:
         """Frees the arrays for a later run in this process, even if a variable still holds this one."""

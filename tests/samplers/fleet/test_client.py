@@ -117,6 +117,15 @@ async def test_2400_requests_are_in_flight_at_once_and_none_is_lost():
 
 
 @scenario
+async def test_after_a_newer_version_an_earlier_one_is_waited_for_and_sampled():
+    async with fleet_of(Mock()) as (sampler, _):
+        for version in (1, 0, 1):  # as in a run that resumes after step 1, and still lacks line 0
+            await sampler.publish(version)
+            await sampler.ready(version)
+            assert (await sampler.generate(np.array([5]), Sampling(1), (0, 0, 0, 0, 0))).versions == [version]
+
+
+@scenario
 async def test_a_busy_server_is_passed_over():
     slow, fast = Mock(), Mock()
     async with fleet_of(slow, fast) as (sampler, _):
