@@ -11,6 +11,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from jaxrl.config import Config, MeshConfig
+from jaxrl.kernels.gpu_libraries import uses_fused_kernels
 from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.learner import Learner
 from jaxrl.learner.optimizer import TrainState
@@ -54,11 +55,13 @@ def hf_config(family, **changes):
 
 
 def layout(dimensions=None, *, dtype="float32", platform=None, **mesh):
-    """On a CPU, another `platform` runs that platform's kernels in the interpreter."""
+    """On a CPU, another `platform` has its kernels interpreted. `fused` is `gpu` with tokamax and Triton."""
     devices = jax.devices()[: int(np.prod(list(mesh.values()), dtype=int))]
     real = devices[0].platform
     grid = build_mesh(MeshConfig(**mesh), dimensions or {}, devices)
-    return Layout(grid, jax.numpy.dtype(dtype), platform or real, interpret=platform not in (None, real))
+    is_fused = platform == "fused" or (platform is None and uses_fused_kernels(real, "fused"))
+    platform = "gpu" if is_fused else platform or real
+    return Layout(grid, jax.numpy.dtype(dtype), platform, interpret=platform != real, fused_on_gpu=is_fused)
 
 
 def model(family="qwen3", *, changes=None, lora=0, remat="full", **where):

@@ -1,6 +1,8 @@
 """Checks annotations at run time, array shapes included. `conftest.py` installs it before jaxrl is imported."""
 
+import sys
 from collections.abc import Sequence
+from importlib.machinery import PathFinder
 from typing import Annotated, get_args, get_origin
 
 import jax
@@ -18,6 +20,15 @@ def install():
     # JAX takes a NumPy array wherever it takes one of its own, so only shapes and element types are held to account.
     jaxtyping.Array = jax.Array | np.ndarray | np.generic
     jaxtyping.install_import_hook(PACKAGES, f"{__name__}.check")
+    sys.meta_path.insert(0, _UncheckedTriton)
+
+
+class _UncheckedTriton:
+    """Triton compiles a kernel from its function's source and globals, which a checking wrapper would hide."""
+
+    @staticmethod
+    def find_spec(name, path=None, target=None):
+        return PathFinder.find_spec(name, path, target) if name.startswith("jaxrl.kernels.gpu.") else None
 
 
 def check(function):

@@ -21,6 +21,11 @@ class ModelConfig:
     lora_modules: tuple[str, ...] = setting(
         (), "The modules that get an [adapter](adapters.md), such as `q_proj,v_proj`; empty for all projections."
     )
+    gpu_kernels: Literal["fused", "xla"] = setting(
+        "fused",
+        "`xla` uses the slower [plain kernels](gpu.md#kernels) on a GPU, where the fused ones fail.",
+        kw_only=True,
+    )
 
 
 @dataclass(slots=True)

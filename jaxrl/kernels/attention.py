@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxrl.kernels import splash
+from jaxrl.kernels import splash, tiles
 from jaxrl.kernels.blockwise import blockwise_attention
 from jaxrl.kernels.context import own_places, whole_row
-from jaxrl.kernels.flash import flash_attention
+from jaxrl.kernels.gathered import gathered_attention
+from jaxrl.kernels.gpu_libraries import uses_tokamax
 from jaxrl.kernels.mask import Queries, window_starts
 from jaxrl.parallel.sharding import Layout, spec
 
@@ -28,9 +29,28 @@ class Kernel(NamedTuple):
     run: Callable[..., Array]  # with the arguments of `blockwise_attention`
 
 
+def _gpu_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    sinks: Array | None,
+    visible_until: Array,
+    queries: Queries,
+    scale: float,
+    window: int | None,
+    layout: Layout,
+) -> Array:
+    kernel = tiles.PLAIN
+    if uses_tokamax(layout, k.shape[2], v.shape[2]):
+        from jaxrl.kernels.gpu.attention import FUSED
+
+        kernel = FUSED
+    return gathered_attention(q, k, v, sinks, visible_until, queries, scale, window, kernel)
+
+
 KERNELS = {
     "cpu": Kernel("blockwise", blockwise_attention),
-    "gpu": Kernel("flash (Pallas on Triton)", flash_attention),
+    "gpu": Kernel("gathered tiles", _gpu_attention),
     "tpu": Kernel("splash", splash.splash_attention),
 }
 
@@ -98,8 +118,8 @@ def packed_attention(
 
 def keys_scored(row_length: int, sequence_length: int, window: int | None, layout: Layout) -> float:
     """The keys that the kernel scores for an average query, masked ones included."""
-    # Only splash's blocks are large enough to count. A block of queries scores its own block of keys, and goes back to
-    # the start of its first sequence, which lies half a sequence earlier and halfway through a block.
+    # Only splash's blocks are counted. A block of queries scores its own block of keys, and goes back to the start
+    # of its first sequence, which lies half a sequence earlier and halfway through a block.
     block = splash.BLOCK if layout.platform == "tpu" else 0
     keys = min(sequence_length / 2 + 1.5 * block, (row_length + block) / 2)
     if not window or window >= sequence_length:

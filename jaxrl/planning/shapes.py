@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl.config import Config
 from jaxrl.errors import UserError
+from jaxrl.kernels.gpu_libraries import uses_fused_kernels
 from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.packing import PackingSpec, short_tokens, token_alignment
 from jaxrl.learner.settings import needs_every_response
@@ -36,7 +37,10 @@ def build_model(config: Config, arch: Architecture, devices: Sequence[jax.Device
     dimensions = dict(arch.dimensions())
     for role, other in _other_architectures(config).items():
         dimensions |= {f"{role}'s {name}": size for name, size in other.dimensions().items()}
-    layout = Layout(build_mesh(config.mesh, dimensions, devices), jnp.dtype(config.model.dtype), devices[0].platform)
+    mesh = build_mesh(config.mesh, dimensions, devices)
+    platform = devices[0].platform
+    is_fused = uses_fused_kernels(platform, config.model.gpu_kernels)
+    layout = Layout(mesh, jnp.dtype(config.model.dtype), platform, fused_on_gpu=is_fused)
     return Transformer(arch, layout, Lora.of(config.model), config.memory.remat)
 
 

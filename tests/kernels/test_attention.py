@@ -16,9 +16,11 @@ from jaxrl.kernels.mask import Queries, visible_blocks, window_starts
 from jaxrl.parallel.sharding import row_order
 from tests import tiny
 from tests.kernels.lowering import pretend_to_have_chips
+from tests.kernels.rows import packed_row, positions_of
 
 ON_CPU = jax.default_backend() == "cpu"
-PLATFORMS = ["cpu", "gpu", "tpu"] if ON_CPU else [jax.default_backend()]
+# Interpreted, the fused GPU kernels are too slow for these sizes. test_gpu.py has smaller ones.
+PLATFORMS = {"cpu": ["cpu", "gpu", "tpu"], "gpu": ["gpu", "fused"], "tpu": ["tpu"]}[jax.default_backend()]
 ROW = 512
 on_cpu = pytest.mark.skipif(not ON_CPU, reason="needs many CPU devices")
 
@@ -81,29 +83,16 @@ def test_context_shards_get_equal_work():
     assert work == {32 * 33 // 2 // 4}
 
 
-def test_blockwise_memory_grows_with_the_row_and_not_its_square():
+@pytest.mark.parametrize("platform", ["cpu", "gpu"] if ON_CPU else PLATFORMS)
+def test_memory_grows_with_the_row_and_not_its_square(platform):
+    layout = tiny.layout(platform=platform)
+
     def temporary_bytes(tokens):
         x, until = jax.ShapeDtypeStruct((tokens, 2, 16), jnp.float32), jax.ShapeDtypeStruct((tokens,), jnp.int32)
-        loss = jax.grad(lambda q, k, v, until: packed_attention(q, k, v, until, tiny.layout()).sum(), (0, 1, 2))
+        loss = jax.grad(lambda q, k, v, until: packed_attention(q, k, v, until, layout).sum(), (0, 1, 2))
         return jax.jit(loss).lower(x, x, x, until).compile().memory_analysis().temp_size_in_bytes
 
-    assert temporary_bytes(16384) < 16384**2 / 8
-
-
-def packed_row(length, groups, *, share=True):
-    """`visible_until` for groups of (prompt length, response lengths), as many responses as fit, and then padding."""
-    if not share:
-        groups = [(0, [prompt + response]) for prompt, responses in groups for response in responses]
-    until = np.arange(length, dtype=np.int32)
-    start = 0
-    for prompt, responses in groups:
-        ends = start + prompt + np.cumsum(responses)
-        for end in ends[ends <= length][::-1]:
-            until[start + prompt : end] = end - 1
-        if ends[0] <= length:
-            until[start : start + prompt] = ends[ends <= length][-1] - 1
-        start = ends[-1]
-    return until
+    assert temporary_bytes(65536) < 65536**2 / 8
 
 
 @on_cpu
@@ -188,12 +177,6 @@ def test_a_plan_counts_the_keys_that_splash_scores(length, sequence, window):
     assert planned == pytest.approx(int(blocks.sum()) / len(blocks) * splash.BLOCK, rel=0.2)
 
 
-def positions_of(until):
-    """A token's position is the number of keys before it that it sees."""
-    places = np.arange(len(until))
-    return (places - np.searchsorted(np.sort(until), places)).astype(np.int32)
-
-
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_a_window_sinks_a_scale_and_narrower_values_match_the_reference(platform, monkeypatch):
     """Windows reach back into a shared prompt, over the responses between. Splash takes 10 of its 12 steps."""
@@ -245,20 +228,18 @@ def test_a_window_skips_every_block_that_holds_no_visible_pair(window, context):
 
 
 @on_cpu
-@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
-@pytest.mark.parametrize(("platform", "target"), [("tpu", "tpu"), ("gpu", "cuda")])
 @pytest.mark.parametrize(("dim", "value_dim", "window"), [(64, 64, 128), (192, 128, None), (512, 512, 1024)])
-def test_each_head_width_lowers_with_its_gradient(monkeypatch, platform, target, dim, value_dim, window):
+def test_each_head_width_lowers_for_tpu_with_its_gradient(monkeypatch, dim, value_dim, window):
     pretend_to_have_chips(monkeypatch)
-    layout = dataclasses.replace(tiny.layout(dtype="bfloat16"), platform=platform)
+    layout = dataclasses.replace(tiny.layout(dtype="bfloat16"), platform="tpu")
 
     def loss(q, k, v, sinks, until):
         return packed_attention(q, k, v, until, layout, window=window, positions=until, sinks=sinks).sum()
 
     shapes = [jax.ShapeDtypeStruct((32768, *shape), jnp.bfloat16) for shape in [(8, dim), (2, dim), (2, value_dim)]]
     traced = jax.jit(jax.grad(loss, (0, 1, 2, 3))).trace(*shapes, np.zeros(8, "f"), np.zeros(32768, np.int32))
-    program = traced.lower(lowering_platforms=(target,)).as_text()
-    assert len(re.findall(r"custom_call @(tpu_custom_call|\S*triton)", program)) == 3
+    program = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert program.count("custom_call @tpu_custom_call") == 3
 
 
 @on_cpu

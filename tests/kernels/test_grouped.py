@@ -1,3 +1,4 @@
+import dataclasses
 from functools import partial
 
 import jax
@@ -8,7 +9,8 @@ import pytest
 from jaxrl.kernels.grouped import grouped_matmul, reference_grouped_matmul
 from tests import tiny
 
-PLATFORMS = ["cpu", "gpu", "tpu"] if jax.default_backend() == "cpu" else [jax.default_backend()]
+ON_GPU = jax.default_backend() == "gpu"
+PLATFORMS = {"cpu": ["cpu", "fused", "tpu"], "gpu": ["gpu", "fused"], "tpu": ["tpu"]}[jax.default_backend()]
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
@@ -33,3 +35,24 @@ def test_outputs_and_gradients_match_the_reference(platform):
 
     for sizes in ([75, 75, 75, 75], [0, 300, 0, 0], [1, 0, 130, 169], [5, 140, 0, 3]):  # the last leaves rows unused
         tiny.assert_close(results(kernel, jnp.array(sizes)), results(plain, jnp.array(sizes)), 1e-5)
+
+
+@pytest.mark.parametrize("platform", ["fused"])
+@pytest.mark.parametrize("for_sampling", [True, *[False] * ON_GPU])  # On a CPU, the test above has training's.
+@pytest.mark.parametrize(("dtype", "inputs", "outputs"), [("bfloat16", 256, 512) if ON_GPU else ("float32", 72, 136)])
+def test_the_gpus_kernels_for_sampling_and_for_bfloat16(platform, for_sampling, dtype, inputs, outputs):
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=shape).astype(np.float32) for shape in [(70, inputs), (4, outputs, inputs)]]
+    layout = dataclasses.replace(tiny.layout(platform=platform, dtype=dtype), for_sampling=for_sampling)
+
+    def results(matmul, dtype):
+        def product(rows, weights):
+            return matmul(rows.astype(dtype), weights.astype(dtype), jnp.array([1, 0, 40, 20])).astype(jnp.float32)
+
+        if for_sampling:
+            return product(*arrays)
+        out, pull = jax.vjp(product, *arrays)
+        return out, pull(out)
+
+    got = jax.jit(lambda: results(partial(grouped_matmul, layout=layout), dtype))()
+    tiny.assert_close(got, results(reference_grouped_matmul, "float32"), 1e-5 if dtype == "float32" else 3e-2)

@@ -19,12 +19,13 @@ from jaxrl.kernels.linear.delta_rule import (
 from jaxrl.kernels.paged.types import CacheSize, PagedBatch
 from jaxrl.parallel.sharding import row_order
 from tests import tiny
+from tests.kernels import triton_interpreter
 from tests.kernels.lowering import pretend_to_have_chips
 
 KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, TAPS = 2, 4, 16, 8, 4
 CHANNELS = HEADS * VALUE_DIM
 WEIGHT = np.random.default_rng(1).normal(size=(CHANNELS, TAPS)).astype(np.float32)
-PLATFORMS = ["cpu", "gpu", "tpu"] if jax.default_backend() == "cpu" else [jax.default_backend()]
+PLATFORMS = {"cpu": ["cpu", "fused", "tpu"], "gpu": ["gpu", "fused"], "tpu": ["tpu"]}[jax.default_backend()]
 MESHES = [{}, *[{"context": 2, "tensor": 2}] * (jax.device_count() >= 4)]
 
 
@@ -82,6 +83,7 @@ def test_packed_outputs_and_gradients_match_a_token_at_a_time(mesh, dtype, monke
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs several devices")
 def test_tokamaxs_kernel_matches_a_token_at_a_time_and_lowers_for_tpu(monkeypatch):
     """On a CPU, tokamax interprets it. The row ends in padding, where each token is a sequence."""
+    triton_interpreter.prepare(monkeypatch)
     pytest.importorskip("tokamax.ops", reason="needs tokamax, which the tpu extra has on Python 3.12")
     from tokamax import config
 
@@ -195,16 +197,14 @@ def test_context_shards_exchange_only_a_state_for_each_part_of_a_row():
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernels themselves run here")
-@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
-@pytest.mark.parametrize("target", ["tpu", "cuda"])
-def test_decoding_lowers_to_a_kernel_that_updates_the_states_in_place(target, monkeypatch):
+def test_decoding_lowers_to_a_kernel_that_updates_the_states_in_place(monkeypatch):
     pretend_to_have_chips(monkeypatch)
-    layout = dataclasses.replace(tiny.layout(dtype="bfloat16"), platform=target.replace("cuda", "gpu"))
+    layout = dataclasses.replace(tiny.layout(dtype="bfloat16"), platform="tpu")
     keys, values = (jax.ShapeDtypeStruct((256, heads, 128), layout.dtype) for heads in (16, 32))
     gates = jax.ShapeDtypeStruct((256, 32), jnp.float32)
     by_slot = np.zeros(256, np.int32)
     batch = PagedBatch(by_slot, by_slot, by_slot, by_slot > 0, by_slot[:, None], by_slot, by_slot)
     states = jax.ShapeDtypeStruct((640, 32, 128, 128), jnp.float32)
     run = jax.jit(lambda *arguments: cached_delta_rule(*arguments, layout))
-    program = run.trace(keys, keys, values, gates, gates, batch, states).lower(lowering_platforms=(target,)).as_text()
+    program = run.trace(keys, keys, values, gates, gates, batch, states).lower(lowering_platforms=("tpu",)).as_text()
     assert "output_operand_alias" in program and "256x32x128x128" not in program

@@ -21,7 +21,7 @@ from tests.kernels.lowering import pretend_to_have_chips
 
 PAGE, HEADS = 16, 6
 SINKS = np.float32([-2, 0, 1, 2, 3, 4])
-PLATFORMS = ["cpu", "gpu", "tpu"] if jax.default_backend() == "cpu" else [jax.default_backend()]
+PLATFORMS = {"cpu": ["cpu", "fused", "tpu"], "gpu": ["gpu", "fused"], "tpu": ["tpu"]}[jax.default_backend()]
 # Sequences 0, 1 and 3 begin with the same two pages, and 2 has the first of them.
 TABLES = np.array(
     [[5, 2, 7, 0, 0, 0], [5, 2, 9, 3, 11, 12], [5, 8, 0, 0, 0, 0], [5, 2, 4, 0, 0, 0], [1, 0, 0, 0, 0, 0]]
@@ -87,7 +87,6 @@ LAYERS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize("name", LAYERS)
 def test_prefill_and_decoding_through_shared_pages_give_plain_attention(name, platform, monkeypatch):
@@ -138,7 +137,6 @@ def test_prefill_and_decoding_through_shared_pages_give_plain_attention(name, pl
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernels themselves run here")
-@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
 @pytest.mark.parametrize(
     "layer",
     [
@@ -148,17 +146,17 @@ def test_prefill_and_decoding_through_shared_pages_give_plain_attention(name, pl
         Layer(kv_heads=1, dim=512),  # Gemma 4's full layers
     ],
 )
-@pytest.mark.parametrize(("target", "decoding"), [("tpu", False), ("tpu", True), ("cuda", True)])
-def test_real_layers_lower_to_a_fused_kernel(layer, target, decoding, monkeypatch):
+@pytest.mark.parametrize("decoding", [False, True])
+def test_real_layers_lower_to_a_fused_kernel_for_tpu(layer, decoding, monkeypatch):
     pretend_to_have_chips(monkeypatch)
-    layout = dataclasses.replace(tiny.layout(dtype="bfloat16"), platform=target.replace("cuda", "gpu"))
+    layout = dataclasses.replace(tiny.layout(dtype="bfloat16"), platform="tpu")
     tokens = 256 if decoding else 1024
-    page_size = 128 if target == "tpu" else 32
+    page_size = 128
     described = layer.describe(CacheSize(4096, page_size, 0, 1024), layout)
     cache = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in described.items()}
     by_token, by_slot, tables = (np.zeros(shape, np.int32) for shape in (tokens, 256, (256, 32768 // page_size)))
     batch = PagedBatch(*[by_token] * 3, by_token > 0, tables, by_slot, by_slot if decoding else None, tables)
     queries, keys = (jax.ShapeDtypeStruct((tokens, heads, layer.dim), jnp.bfloat16) for heads in (16, layer.kv_heads))
     run = jax.jit(lambda *arguments: layer.run(layout, *arguments))
-    program = run.trace(batch, cache, queries, keys, keys, np.zeros(16, "f")).lower(lowering_platforms=(target,))
-    assert ("tpu_custom_call" if target == "tpu" else "triton") in program.as_text()
+    program = run.trace(batch, cache, queries, keys, keys, np.zeros(16, "f")).lower(lowering_platforms=("tpu",))
+    assert "tpu_custom_call" in program.as_text()

@@ -113,7 +113,7 @@ def test_every_mesh_gives_the_loss_and_gradients_of_one_device(family, mesh):
     check(model, spec=tiny.packing(model, 128))
 
 
-@pytest.mark.parametrize("platform", ["gpu", "tpu"] if ON_CPU else [jax.default_backend()])
+@pytest.mark.parametrize("platform", ["gpu", "tpu"] if ON_CPU else [None])
 def test_the_fused_kernels_give_the_same_step(platform):
     check(tiny.model("qwen3_moe", platform=platform))
 

@@ -1,4 +1,4 @@
-"""The real programs, compiled for TPU and lowered for CUDA with neither present."""
+"""The real programs, compiled or lowered for TPU with none present. tests/kernels/test_gpu.py lowers them for CUDA."""
 
 import dataclasses
 import json
@@ -6,12 +6,9 @@ import math
 
 import jax
 import pytest
-from jax.experimental.pallas import triton
 
 from jaxrl.flags import load_config
-from jaxrl.kernels.paged.gpu import JAX_HAS_KERNEL
 from jaxrl.models.families import read_architecture
-from jaxrl.models.transformer import Transformer
 from jaxrl.planning import shapes, tracing
 from jaxrl.planning.sampler_size import sampler_spec
 from jaxrl.samplers.embedded.devices import Devices
@@ -77,44 +74,14 @@ def test_the_sampler_compiles_for_tpu():
     assert decode.memory_analysis().alias_size_in_bytes >= 2 * cache[0]["keys_and_values"].size // 4, "it is copied"
 
 
-@pytest.fixture
-def h100(monkeypatch):
-    if hasattr(triton, "get_gpu_info"):  # newer JAX asks which GPU it is lowering for
-        h100 = triton.get_gpu_info_from_version(triton.GpuVersion.H100)
-        monkeypatch.setattr("jax._src.gpu_info.get_gpu_info", lambda: h100)
-
-
-@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
-@pytest.mark.parametrize(
-    ("platform", "target", "call"), [("gpu", "cuda", "triton"), ("tpu", "tpu", "tpu_custom_call")], ids=["gpu", "tpu"]
-)
-def test_the_sampler_lowers_with_the_librarys_paged_attention(h100, tpu_v6e, platform, target, call):
+def test_the_sampler_lowers_with_the_librarys_paged_attention(tpu_v6e):
     config = configure(mesh__expert=2, mesh__tensor=2, algorithm__routing_replay=True, rollout__top_k=20)
     model = shapes.build_model(config, ONE_LAYER)
-    model = model.on(dataclasses.replace(model.layout, platform=platform))
+    model = model.on(dataclasses.replace(model.layout, platform="tpu"))
     for name, traced in Devices(model, sampler_spec(config, model, 32768, (0,))).trace().items():
-        program = traced.lower(lowering_platforms=(target,)).as_text()
-        has_kernel = any(call in line and "paged_attention" in line for line in program.splitlines())
-        decodes_with_kernel = name.startswith("decode") and (platform == "tpu" or JAX_HAS_KERNEL)
-        assert has_kernel == (decodes_with_kernel or (name, platform) == ("prefill", "tpu")), name
-
-
-@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
-def test_the_step_lowers_for_cuda_with_fused_kernels(h100):
-    config = configure(mesh__replica=2, mesh__expert=2, mesh__context=2, mesh__tensor=2)
-    model = Transformer(ARCH, dataclasses.replace(shapes.build_model(config, ARCH).layout, platform="gpu"))
-    program = tracing.trace_train_step(model, config, shapes.packing_spec(config, model, 100)).lower(
-        lowering_platforms=("cuda",)
-    )
-    calls = [line for line in program.as_text().splitlines() if "custom_call" in line and "triton" in line]
-    for kernel in (
-        "forward_flash",
-        "query_gradient_flash",
-        "key_gradient_flash",
-        "grouped_matmul",
-        "grouped_weight_gradient",
-    ):
-        assert any(kernel in line for line in calls), kernel
+        program = traced.lower(lowering_platforms=("tpu",)).as_text()
+        has_kernel = any("tpu_custom_call" in line and "paged_attention" in line for line in program.splitlines())
+        assert has_kernel == (name.startswith("decode") or name == "prefill"), name
 
 
 @pytest.mark.parametrize("preset", ["qwen3-8b", "qwen3-30b-a3b"])

@@ -1,10 +1,9 @@
 """The gated delta rule for one token of each sequence.
 
 Its cost is that of moving the states. XLA gathers them into a copy and scatters that back, so on an accelerator a
-Pallas kernel updates each where it lies, with one read and one write, and passes over the idle slots.
+kernel updates each where it lies, with one read and one write, and passes over the idle slots.
 """
 
-import math
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -12,14 +11,12 @@ import jax.numpy as jnp
 from jax import Ref
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas import triton
 from jaxtyping import Array, Float
 
 from jaxrl.kernels.linear.chunks import Tokens
 from jaxrl.kernels.paged.types import PagedBatch
 from jaxrl.parallel.sharding import Layout
 
-_GPU_COLUMNS = 32  # of a state, in one program
 _VMEM_BYTES = 32 * 2**20
 
 States = Float[Array, "states heads key_dim value_dim"]
@@ -42,11 +39,13 @@ def decode(tokens: Tokens, batch: PagedBatch, states: States, layout: Layout) ->
     q, k, v, log_decay, beta = (x.astype(jnp.float32) for x in tokens)
     q, k = (jnp.repeat(x, v.shape[1] // x.shape[1], axis=1) for x in (q, k))
     decay = jnp.where(batch.positions[:, None] > 0, jnp.exp(log_decay), 0)
+    if layout.fused_on_gpu:
+        from jaxrl.kernels.gpu.delta_rule import update
+
+        return update(states, jnp.where(batch.live, batch.states, -1), q, k, v, decay, beta)
     step = _Step(q, k, v, *(jnp.broadcast_to(x[..., None], v.shape) for x in (decay, beta)))
     if layout.platform == "tpu":
         return _on_tpu(step, batch, states, layout.interpret)
-    if layout.platform == "gpu" and all(size == pl.next_power_of_2(size) for size in states.shape[2:]):
-        return _on_gpu(step, batch, states, layout.interpret)
     old = states.at[batch.states].get(mode="promise_in_bounds")
     out, new = _update(old, q[..., None], k[..., None], *(x[:, :, None] for x in step[2:]))
     return out[:, :, 0], states.at[jnp.where(batch.live, batch.states, len(states))].set(new, mode="drop")
@@ -63,35 +62,6 @@ def _update(
     state = decay * state
     state += k * (beta * (v - (state * k).sum(-2, keepdims=True)))
     return (state * q).sum(-2, keepdims=True), state
-
-
-def _on_gpu(step: _Step, batch: PagedBatch, states: States, interpret: bool) -> _Result:
-    """A program takes some columns of one head's state."""
-    slots, heads, value_dim = step.v.shape
-    width = math.gcd(value_dim, _GPU_COLUMNS)
-
-    def kernel(old_ref: Ref, places_ref: Ref, refs: _Step, out_ref: Ref, new_ref: Ref) -> None:
-        slot = pl.program_id(2)
-        head = pl.program_id(1)
-        columns = pl.ds(pl.program_id(0) * width, width)
-        place = places_ref[slot]
-
-        @pl.when(place >= 0)
-        def _() -> None:
-            q, k = (ref[slot, head, :][:, None] for ref in refs[:2])
-            rows = (ref[slot, head, columns][None, :] for ref in refs[2:])
-            out, new_ref[place, head, :, columns] = _update(old_ref[place, head, :, columns], q, k, *rows)
-            out_ref[slot, head, columns] = out.sum(0)
-
-    return pl.pallas_call(
-        kernel,
-        out_shape=tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (step.v, states)),
-        grid=(value_dim // width, heads, slots),
-        input_output_aliases={0: 1},
-        compiler_params=triton.CompilerParams(num_warps=4, num_stages=1),
-        interpret=interpret,
-        name="delta_rule_decoding",
-    )(states, jnp.where(batch.live, batch.states, -1), step)
 
 
 def _on_tpu(step: _Step, batch: PagedBatch, states: States, interpret: bool) -> _Result:

@@ -19,7 +19,6 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int
 
 from jaxrl.kernels.blockwise import MASKED
-from jaxrl.kernels.flash import tile_dot
 from jaxrl.kernels.paged.tiled import write_rows
 from jaxrl.kernels.paged.types import CacheArray, CacheSize, LayerCache, PagedBatch, Scoring, pages_touched
 from jaxrl.kernels.splash_mask import LANES
@@ -185,15 +184,21 @@ def _kernel(*refs: Any, scale: float, window: int | None) -> None:
     visible = (behind >= 0) & (behind < window) if window else behind >= 0
     for head in range(kv_heads):
         stored = jnp.concatenate([page_ref[head] for page_ref in page_refs])
-        scores = jnp.where(visible, tile_dot(queries_ref[head], stored, (1, 1)) * scale, MASKED)
+        scores = jnp.where(visible, _dot(queries_ref[head], stored, (1, 1)) * scale, MASKED)
         old_max = max_ref[head]
         new_max = jnp.maximum(old_max, scores.max(1, keepdims=True))
         weights = jnp.exp(scores - new_max)
         rescale = jnp.exp(old_max - new_max)
         max_ref[head] = new_max
         total_ref[head] = total_ref[head] * rescale + weights.sum(1, keepdims=True)
-        weighted_ref[head] = weighted_ref[head] * rescale + tile_dot(weights, stored[:, :out_width])
+        weighted_ref[head] = weighted_ref[head] * rescale + _dot(weights, stored[:, :out_width])
 
     @pl.when(tiles_ref[step] != tiles_ref[step + 1])
     def _() -> None:
         out_ref[...] = (weighted_ref[...] / total_ref[...]).astype(out_ref.dtype)
+
+
+def _dot(a: Float[Array, "_ _"], b: Float[Array, "_ _"], contract: tuple[int, int] = (1, 0)) -> Float[Array, "_ _"]:
+    """A product of two tiles, in `b`'s type, summed in float32. `contract` names an axis of each."""
+    dimensions = (((contract[0],), (contract[1],)), ((), ()))
+    return lax.dot_general(a.astype(b.dtype), b, dimensions, preferred_element_type=jnp.float32)
