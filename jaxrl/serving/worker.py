@@ -9,6 +9,7 @@ from etils import epath
 from jaxrl.data.text import text_of
 from jaxrl.models import weights
 from jaxrl.models.checkpoints.names import adapter_names
+from jaxrl.models.kernel_checks import check_sampling_kernels
 from jaxrl.models.transformer import Params, Transformer
 from jaxrl.runs import checkpoints
 from jaxrl.samplers.embedded.engine import Engine
@@ -37,6 +38,7 @@ class ServingWorker:
 
     def build(self, spec: SamplerSpec, checkpoint: epath.Path | None) -> None:
         """Builds the engine. Its first weights are those of `checkpoint`, as far as that has them."""
+        check_sampling_kernels(self._model)
         self._read_weights = partial(self._read_first, checkpoint)
         self._engine = Engine(self._model, spec, lambda: self._read_weights(), partial(text_of, self._base.tokenizer))
 

@@ -24,6 +24,7 @@ from jaxrl.learner.packing import Batch, PackingSpec
 from jaxrl.learner.state import describe_auxiliary, describe_frozen, describe_state
 from jaxrl.models import weights
 from jaxrl.models.checkpoints.reader import HFCheckpoint
+from jaxrl.models.kernel_checks import check_sampling_kernels, check_training_kernels
 from jaxrl.models.transformer import Params
 from jaxrl.planning.tracing import trace_train_step
 from jaxrl.runs import checkpoints
@@ -72,13 +73,15 @@ class Worker:
             raise UserError(
                 f"run_dir {self._run_dir} is not the folder that host 0 writes. Use one that all hosts share."
             )
+        check_training_kernels(self.model, *AuxiliaryModels.of(self.model, config))
         self.monitor = self._cleanup.enter_context(MemoryMonitor(self._run_dir, config.telemetry.memory_period_ms))
         self.profiler = Profiler(self._run_dir, config.telemetry.profile_steps)
         self._cleanup.callback(self.profiler.stop)
         wait_for_all_hosts("begin_training")
 
     def prepare_sampler(self, spec: SamplerSpec) -> None:
-        """Starts to compile the embedded sampler's programs, which need no weights."""
+        """Tries the embedded sampler's kernels and starts to compile its programs, which need no weights."""
+        check_sampling_kernels(self.model)
         if self._compiler.can_run_beside_devices:
             self._engine = self._new_engine(spec)
             self._engine.devices.start_compiling(self._compiler)
@@ -130,6 +133,10 @@ class Worker:
 
     def load_for_sampling(self, spec: SamplerSpec | None, start: epath.Path | None, capacity: int = 0) -> None:
         """Loads only the policy: from the checkpoint `start`, or else from the base model."""
+        if spec:
+            check_sampling_kernels(self.model)
+        elif capacity:  # A held-out loss runs on training's kernels.
+            check_training_kernels(self.model)
         self._build(spec, capacity, TrainState(self._read_trained(start), None), {})
 
     def evaluate_untrained(self, enabled: bool) -> None:
