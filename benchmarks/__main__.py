@@ -55,6 +55,7 @@ ROWS: dict[str, Callable[[Bench], Iterable[Line]]] = {
     "atari": atari.row,
     "tpu": tpu.row,
     "h100": h100.row,
+    "h100-grpo": h100.grpo_row,
 }
 DTYPES = ["float32", "bfloat16"]
 

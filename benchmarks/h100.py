@@ -1,38 +1,38 @@
-"""One GPU at Qwen2.5-1.5B's shapes: `gpu/speed.py` against `gpu/baseline.py` and against the card's limits."""
+"""One GPU at Qwen2.5-1.5B's shapes: `gpu/speed.py` against transformers and the card's limits, and GRPO against TRL."""
 
 import shutil
 import subprocess
 from collections.abc import Iterator
 from statistics import fmean
 
-from benchmarks import machine
+from benchmarks import grpo, machine
 from benchmarks.harness import Bench
 from benchmarks.table import Line, ratio, spread
 
-MFU, SPEED, BANDWIDTH = 0.45, 1.3, 0.7
-TRAIN = Line("GPU train step, Qwen2.5-1.5B, packed 8k, bfloat16", "needs a GPU", target=f"{MFU:.0%} MFU")
-BASELINE = Line("GPU train step, against transformers", "needs a GPU", target=f"{SPEED}x")
-DECODE = Line(
-    "GPU decoding of 256 sequences, prefill included",
-    "needs a GPU",
+MFU, SPEED, BANDWIDTH, GRPO_SPEED = 0.5, 1.3, 0.7, 3
+_NO_GPU = Line("", "needs a GPU", hardware="H100")
+TRAIN = _NO_GPU._replace(work="GPU train step, Qwen2.5-1.5B, packed 8k, bfloat16", target=f"{MFU:.0%} MFU")
+BASELINE = _NO_GPU._replace(work="GPU train step, against transformers", target=f"{SPEED}x")
+DECODE = _NO_GPU._replace(
+    work="GPU decoding of 256 sequences, prefill included",
     target=f"{BANDWIDTH:.0%} of the memory's bandwidth",
 )
+GRPO = _NO_GPU._replace(work="GPU GRPO step, Qwen2.5-1.5B, 32 x 8 responses of 512", target=f"{GRPO_SPEED}x TRL")
+_ON_GPU = {"JAX_PLATFORMS": "cuda,cpu", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.92"}
 
 
 def row(bench: Bench) -> Iterator[Line]:
-    if not bench.smoke and not _has_gpu():
+    if not bench.smoke and not _gpu_name():
         yield from (TRAIN, BASELINE, DECODE)
         return
-    on_gpu = {} if bench.smoke else {"JAX_PLATFORMS": "cuda,cpu", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.92"}
+    on_gpu = {} if bench.smoke else _ON_GPU
     ours = bench.call("jaxrl: GPU", "gpu.speed", {"tiny": bench.smoke, "repeats": bench.steps}, variables=on_gpu)
     train, decode, peak = ours["train"], ours["decode"], ours["peak_tflops"]
     speed = spread([train["tokens"] / seconds for seconds in train["seconds"]], ",.0f", " tokens/s")
-    line = TRAIN._replace(ours=speed, against=f"{ours['device']}, of unknown peak speed")
+    line = TRAIN._replace(ours=speed, against="an unknown peak speed", hardware=ours["device"])
     if peak:
         shares, against = [train["flops"] / s / peak / 1e12 for s in train["seconds"]], f"{peak:.0f} TFLOP/s"
-        line = line._replace(
-            against=f"{ours['device']}: {against}", ratio=spread(shares, ".1%"), met=fmean(shares) >= MFU
-        )
+        line = line._replace(against=against, ratio=spread(shares, ".1%"), met=fmean(shares) >= MFU)
     yield line
 
     limit = max(bench.call("this GPU", machine.__name__, {"smoke": bench.smoke}, variables=on_gpu)["bandwidth"])
@@ -42,9 +42,10 @@ def row(bench: Bench) -> Iterator[Line]:
         against=f"measured: {limit:,.0f} GB/s",
         ratio=spread(shares, ".1%"),
         met=fmean(shares) >= BANDWIDTH,
+        hardware=ours["device"],
     )
 
-    line = BASELINE._replace(ours=speed)
+    line = BASELINE._replace(ours=speed, hardware=ours["device"])
     if bench.peers:
         arguments = train["work"] | {"tiny": bench.smoke, "repeats": bench.steps}
         theirs = bench.call("transformers: GPU", "gpu.baseline", arguments, environment="trl")
@@ -56,5 +57,29 @@ def row(bench: Bench) -> Iterator[Line]:
     yield line
 
 
-def _has_gpu() -> bool:
-    return bool(shutil.which("nvidia-smi")) and not subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode
+def grpo_row(bench: Bench) -> Iterator[Line]:
+    """Sampling and the update. One card cannot hold both trainers, so they run one after the other."""
+    device = "cpu" if bench.smoke else _gpu_name()
+    if not device:
+        yield GRPO
+        return
+    prompts, prompt_tokens, new_tokens = (2, 8, 8) if bench.smoke else (32, 256, 512)
+    arguments = {"folder": str(bench.folder()), "prompt_tokens": prompt_tokens, "tiny": bench.smoke}
+    made = bench.call("a random Qwen2.5", "gpu.random_checkpoint", arguments)
+    work = grpo.Work("GPU GRPO", made["model"], made["data"], new_tokens, "bfloat16", prompts, on_gpu=not bench.smoke)
+    side = bench.trainer(f"jaxrl: {work.name}", grpo.settings(work), variables={} if bench.smoke else _ON_GPU)
+    (ours,) = grpo.take_turns(bench, side)
+    line = GRPO._replace(ours=str(ours), hardware=device)
+    if bench.peers:
+        (theirs,) = grpo.take_turns(bench, grpo.theirs(bench, work, "trl"))
+        times, text = ratio(theirs.seconds, ours.seconds)
+        line = line._replace(against=f"TRL: {theirs}", ratio=text, met=times >= GRPO_SPEED)
+    yield line
+
+
+def _gpu_name() -> str:
+    """That of the first GPU. Empty if there is none."""
+    if not shutil.which("nvidia-smi"):
+        return ""
+    done = subprocess.run(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], capture_output=True, text=True)
+    return "" if done.returncode else done.stdout.partition("\n")[0]

@@ -5,6 +5,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from jaxrl.config import Config, MemoryConfig, ModelConfig, RolloutConfig
 from jaxrl.hosts.remote import Remote
+from jaxrl.kernels.attention import packed_attention
 from jaxrl.kernels.grouped import grouped_matmul
 from jaxrl.learner.learner import Learner
 from jaxrl.learner.optimizer import TrainState
@@ -21,6 +23,7 @@ from jaxrl.learner.packing import pack
 from jaxrl.learner.state import describe_state
 from jaxrl.models import weights
 from jaxrl.models.families import read_architecture
+from jaxrl.models.kernel_checks import check_sampling_kernels, check_training_kernels
 from jaxrl.models.transformer import Params, Transformer
 from jaxrl.planning import shapes
 from jaxrl.planning.sampler_size import sampler_spec
@@ -41,7 +44,7 @@ QWEN = {
     "num_key_value_heads": 2,
     "tie_word_embeddings": True,
 }
-TINY = {"vocab_size": 256, "hidden_size": 192, "intermediate_size": 64, "num_hidden_layers": 1}
+TINY = {"vocab_size": 512, "hidden_size": 192, "intermediate_size": 64, "num_hidden_layers": 1}
 GROUP = 8  # responses to a prompt
 SHRINK = 64  # how much shorter `--tiny` makes every length
 
@@ -109,6 +112,30 @@ def decoding(model: Transformer, config: Config, params: Params, prompt: int, ne
     return {"seconds": times, "tokens": tokens, "bytes": read}
 
 
+def attention(model: Transformer, row: int, length: int) -> None:
+    """One layer over a row of equal sequences. Those are also a plain causal batch, which gives the limit."""
+    (mixer,) = model.arch.mixers
+    heads = (mixer.heads, mixer.kv_heads, mixer.kv_heads)
+    arrays = [jax.random.normal(jax.random.key(0), (row, count, mixer.head_dim), jnp.bfloat16) for count in heads]
+    visible_until = jnp.arange(row) // length * length + length - 1
+
+    def as_a_batch(q: jax.Array, k: jax.Array, v: jax.Array, _: jax.Array) -> jax.Array:
+        batch = (x.reshape(-1, length, *x.shape[1:]) for x in (q, k, v))
+        return jax.nn.dot_product_attention(*batch, is_causal=True, implementation=library)
+
+    library = "cudnn" if model.layout.platform == "gpu" else "xla"
+    ways = {
+        "jaxrl's": partial(packed_attention, layout=model.layout),
+        "jaxrl's plain": partial(packed_attention, layout=replace(model.layout, platform="gpu", fused_on_gpu=False)),
+        f"a causal batch in {library}": as_a_batch,
+    }
+    for name, attend in ways.items():
+        both = jax.jit(jax.grad(lambda *x, f=attend: jnp.square(f(*x)).sum(), (0, 1, 2)))
+        taken = np.median(seconds(partial(both, *arrays, visible_until), repeats=9))
+        tflops = 6 * row * length * mixer.query_width / taken / 1e12
+        print(f"attention, {row // length} x {length}, {name}: {1e3 * taken:.2f} ms, {tflops:.1f} useful TFLOP/s")
+
+
 def experts(model: Transformer, rows: int, groups: int, width: int, hidden: int) -> None:
     x = jax.random.normal(jax.random.key(0), (rows, width), jnp.bfloat16)
     matrices = jax.random.normal(jax.random.key(1), (groups, hidden, width), jnp.bfloat16)
@@ -145,6 +172,8 @@ def build(tiny: bool, remat: str = "none") -> tuple[Config, Transformer]:
 def measure(tiny: bool, repeats: int, remat: str = "none", peak_tflops: float | None = None) -> Figures:
     """Training and decoding. The train step's `work` is what `baseline.py` takes."""
     (config, model), device, shrink = build(tiny, remat), jax.devices()[0].device_kind, SHRINK if tiny else 1
+    check_training_kernels(model)
+    check_sampling_kernels(model)
     chip, prompt = chip_of(device), 256 // shrink + 1
     peak_tflops = peak_tflops or (chip and chip.tflops)
     params, train = training(model, config, prompt, peak_tflops, repeats)
@@ -157,13 +186,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peak-tflops", type=float, help="of this device in bfloat16, if it is not a known one")
     parser.add_argument("--remat", default="none")
-    parser.add_argument("--experts", action="store_true", help="time only the grouped matmul")
+    parser.add_argument("--kernels", action="store_true", help="time only attention and the grouped matmul")
     parser.add_argument("--tiny", action="store_true", help="toy sizes, to try this script without a GPU")
     arguments = parser.parse_args()
-    if not arguments.experts:
+    if not arguments.kernels:
         measure(arguments.tiny, 3, arguments.remat, arguments.peak_tflops)
+        return
     shrink = SHRINK if arguments.tiny else 1
-    experts(build(arguments.tiny)[1], 8192 * 8 // shrink, 128 // shrink, 2048 // shrink, 768 // shrink)
+    _, model = build(arguments.tiny)
+    for row, length in [(8192, 2048), (32768, 2048), (32768, 32768)]:
+        attention(model, row // shrink, length // shrink)
+    experts(model, 8192 * 8 // shrink, 128 // shrink, 2048 // shrink, 768 // shrink)
 
 
 if __name__ == "__main__":

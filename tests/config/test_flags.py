@@ -92,4 +92,4 @@ def test_the_gpu_speed_script_runs_without_the_data_libraries():
         [sys.executable, "-c", code, "--tiny", "--peak-tflops=1"], cwd=ROOT, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-    assert [line.split()[0] for line in result.stdout.splitlines()] == ["train:", "peak", "decode:", *["experts,"] * 3]
+    assert [line.split()[0] for line in result.stdout.splitlines()] == ["train:", "peak", "decode:"]
