@@ -1,15 +1,15 @@
 """APPO on DemonAttack against Sample Factory's, with the published network, latency, rollout and mini-batch.
 
-Both sides step jaxrl's `Game`, in float32. An iteration is 4 mini-batches from 64 games. jaxrl and the peer's two
-modes take turns, an iteration each, and the first is not timed. Memory is the peak, polled each second, of the
-proportional set sizes of all of a side's processes.
+Both sides step jaxrl's `Game`, in float32. An iteration is 2 epochs over 4 mini-batches from 64 games. jaxrl and the
+peer's two modes take turns, an iteration each. The first compiles and the last saves a checkpoint, so neither is timed.
+Memory is the peak in those two, polled each second, of the proportional set sizes of all of a side's processes.
 """
 
 import logging
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import zip_longest
 from statistics import fmean
@@ -29,11 +29,11 @@ PEER = "benchmarks.peers.sample_factory_appo"
 def row(bench: Bench) -> Iterator[Line]:
     size = {"games": 64, "rollout": 64, "batch_size": 1024, "mini_batches": 4}
     work = {"games": 4, "rollout": 8, "batch_size": 16, "mini_batches": 2} if bench.smoke else size
-    work["iterations"] = bench.steps + 1
+    work["iterations"] = bench.steps + 2
     frames = 4 * work["batch_size"] * work["mini_batches"]
 
     def speeds(result: Result) -> list[float]:
-        return [frames / step["seconds"] for step in result["steps"][1 : work["iterations"]]]
+        return [frames / step["seconds"] for step in result["steps"][1 : bench.steps + 1]]
 
     def describe(result: Result) -> str:
         return f"{spread(speeds(result), ',.0f', ' frames/s')}, {result['all_gib']:.1f} GiB"
@@ -42,7 +42,7 @@ def row(bench: Bench) -> Iterator[Line]:
     for mode in MODES if bench.peers else ():
         arguments = work | {"serial": mode == "serial"}
         sides.append(bench.function(f"Sample Factory: {mode}", PEER, arguments, environment="sample-factory"))
-    ours, *peers = bench.take_turns(sides, work["iterations"])
+    ours, *peers = bench.take_turns(sides, bench.steps + 1)
     for mode, theirs in zip_longest(MODES, peers):
         line = Line(f"APPO, against {mode} Sample Factory", describe(ours), target=f"{TARGET:g}x, in no more memory")
         if theirs:
@@ -56,33 +56,68 @@ def row(bench: Bench) -> Iterator[Line]:
     )
 
 
-def watch_memory() -> Callable[[], float]:
-    """Returns a function that gives the peak so far, in GiB."""
-    own, peaks = psutil.Process(), [0]
+class Iterations:
+    """Ends a side's turns, and polls its memory in the iterations that are not timed: the first and the last.
 
-    def poll() -> None:
+    A poll takes about 25 ms for each GiB, which in a timed iteration would slow the larger side more.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.peak_gib = 0.0
+        self._timed = range(1, count - 1)
+        self._finished = 0
+
+    def end_one(self) -> None:
+        self._finished += 1
+        turns.end_step()
+
+    def poll(self) -> None:
+        if self._finished in self._timed:
+            return
+        own = psutil.Process()
+        with suppress(psutil.Error):
+            size = sum(each.memory_full_info().pss for each in (own, *own.children(recursive=True)))
+            self.peak_gib = max(self.peak_gib, size / 2**30)
+
+
+def watch(iterations: int) -> Iterations:
+    """Starts to poll each second, until the process ends."""
+    watched = Iterations(iterations)
+
+    def keep_polling() -> None:
         while True:
-            with suppress(psutil.Error):
-                peaks.append(sum(each.memory_full_info().pss for each in (own, *own.children(recursive=True))))
+            watched.poll()
             time.sleep(1)
 
-    threading.Thread(target=poll, daemon=True).start()
-    return lambda: max(peaks) / 2**30
+    threading.Thread(target=keep_polling, daemon=True).start()
+    return watched
 
 
 def measure(games: int, rollout: int, batch_size: int, mini_batches: int, iterations: int) -> dict[str, Any]:
     from jaxrl.control.commands import train
     from jaxrl.flags import load_config
 
-    peak, config = watch_memory(), load_config("appo_latency:published")
-    config.env.count, config.eval.games = games, 0
-    config.appo.rollout, config.appo.batch_size, config.appo.mini_batches = rollout, batch_size, mini_batches
+    watched = watch(iterations)
+
+    def end_at_progress(record: logging.LogRecord) -> bool:
+        if record.msg.startswith("Step %d/"):
+            watched.end_one()
+        return True
+
+    config = load_config("appo_latency:published")
+    config.env.count = games
+    config.eval.games = 0
+    config.appo.rollout = rollout
+    config.appo.batch_size = batch_size
+    config.appo.mini_batches = mini_batches
     config.steps = iterations * config.appo.decisions
+    config.checkpoint.every_seconds = 0  # its clock runs in the other sides' turns
+    log = logging.getLogger("jaxrl")
+    log.setLevel(logging.INFO)
+    log.addFilter(end_at_progress)
     with tempfile.TemporaryDirectory() as config.run_dir:
-        logging.getLogger("jaxrl").setLevel(logging.INFO)
-        logging.getLogger("jaxrl").addFilter(lambda record: record.msg.startswith("Step") and turns.end_step())
         train(config)
-    return {"all_gib": peak(), "latency_share": [_latency_share() for _ in range(3)]}
+    return {"all_gib": watched.peak_gib, "latency_share": [_latency_share() for _ in range(3)]}
 
 
 def _latency_share(decisions: int = 500) -> float:

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchmarks import atari
 from benchmarks.cpu import from_cpuinfo
 from benchmarks.environments import Failed
 from benchmarks.harness import Bench
@@ -58,6 +59,17 @@ def test_a_side_that_ends_early_fails_the_row_and_leaves_no_stopped_process(tmp_
     child = json.loads(sides[0].steps_file.read_text().splitlines()[0])["child"]
     with contextlib.suppress(psutil.NoSuchProcess):
         assert psutil.Process(child).status() != psutil.STATUS_STOPPED
+
+
+def test_the_atari_row_polls_memory_only_in_iterations_that_are_not_timed():
+    watched = atari.Iterations(4)
+    polled = []
+    for _ in range(4):
+        watched.peak_gib = 0
+        watched.poll()
+        polled.append(watched.peak_gib > 0)
+        watched.end_one()
+    assert polled == [True, False, False, True]
 
 
 @pytest.mark.parametrize(

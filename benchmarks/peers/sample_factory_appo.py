@@ -11,8 +11,7 @@ from sample_factory.cfg.arguments import parse_full_cfg, parse_sf_args
 from sample_factory.envs.env_utils import register_env
 from sample_factory.train import make_runner
 
-from benchmarks import turns
-from benchmarks.atari import watch_memory
+from benchmarks.atari import Iterations, watch
 from jaxrl.appo_config import EnvConfig, LatencyConfig
 from jaxrl.control.game import Game, Play
 
@@ -37,14 +36,18 @@ class DemonAttack(gymnasium.Env):
 
 
 class Turns(AlgoObserver):
+    def __init__(self, watched: Iterations) -> None:
+        self._watched = watched
+
     def on_training_step(self, runner: Any, training_iteration_since_resume: int) -> None:
-        turns.end_step()
+        self._watched.end_one()
 
 
 def measure(
     games: int, rollout: int, batch_size: int, mini_batches: int, iterations: int, serial: bool
 ) -> dict[str, Any]:
-    peak, decisions = watch_memory(), batch_size * mini_batches
+    watched = watch(iterations)
+    decisions = batch_size * mini_batches
     workers = 1 if serial else min(len(os.sched_getaffinity(0)), games // 2)
     register_env("demon_attack", DemonAttack)
     with tempfile.TemporaryDirectory() as folder:
@@ -61,6 +64,7 @@ def measure(
             "decorrelate_envs_on_one_worker": False,
             "decorrelate_experience_max_seconds": 0,
             "heartbeat_reporting_interval": 3600,  # its workers are silent during the other sides' turns
+            "save_every_sec": 3600,  # its clock runs in them too
             "rollout": rollout,
             "batch_size": batch_size,
             "num_batches_per_epoch": mini_batches,
@@ -80,7 +84,7 @@ def measure(
         }
         flags = [f"--{key}={value}" for key, value in settings.items()]
         _, runner = make_runner(parse_full_cfg(parse_sf_args(flags)[0], flags))
-        runner.register_observer(Turns())
+        runner.register_observer(Turns(watched))
         if runner.init() or runner.run():
             raise RuntimeError("Sample Factory failed.")
-    return {"all_gib": peak()}
+    return {"all_gib": watched.peak_gib}
