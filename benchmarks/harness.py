@@ -27,7 +27,7 @@ FIRST_RELEASE = "e60d441"
 # glibc keeps freed memory. Every peer is much slower without that; `jaxrl.main` asks for it itself.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34), "MALLOC_ARENA_MAX": "1"}
 PLAIN_ALLOCATOR: dict[str, str | None] = dict.fromkeys(ALLOCATOR)
-_MOST_STOLEN = 0.05
+_MOST_TAKEN = 0.05  # of the cores, by others. On 2 cores, torch has run ten times slower beside a busy process.
 
 Variables = Mapping[str, str | None] | None  # of a process's environment; a value of None removes one
 
@@ -146,8 +146,9 @@ class Bench:
 
     def _keep(self, name: str, result: Result) -> None:
         self.results[name] = result
-        if (stolen := result["stolen_share"]) > _MOST_STOLEN:
-            print(f"Warning: other virtual machines took {stolen:.0%} of the cores during {name}.", file=sys.stderr)
+        for key, others in (("stolen_share", "virtual machines"), ("others_share", "processes")):
+            if result[key] > _MOST_TAKEN:
+                print(f"Warning: other {others} took {result[key]:.0%} of the cores during {name}.", file=sys.stderr)
 
 
 def _variables(root: Path, changes: Mapping[str, str | None]) -> dict[str, str]:

@@ -25,6 +25,7 @@ from benchmarks.environments import Failed
 _POLL_SECONDS = 0.005
 _FIRST_STEP = b"Step 1/"
 _RUSAGE_UNIT = 1 if sys.platform == "darwin" else 1024
+_CORES = os.cpu_count() or 1
 
 Result = dict[str, Any]
 
@@ -62,6 +63,8 @@ class RunningSide:
         self._lines_before_steps = int(side.is_trainer)  # line 0 of metrics.jsonl
         self._seconds = 0.0  # of all its turns that are over
         self._stolen_seconds = 0.0
+        self._busy_seconds = 0.0  # of the average core in its turns, whoever used it, the harness apart
+        self._family_cpu_seconds = 0.0  # when it was last stopped
         self._turn_began = 0.0
         self._turn_ended = 0.0
         self._paused_seconds = 0.0  # since its last line
@@ -96,11 +99,13 @@ class RunningSide:
                 raise self._failure("without a result")
             returned = json.loads(self.side.result_file.read_text())
         self.close()
+        own_cpu_seconds = max(self._family_cpu_seconds, self._usage["process_cpu_seconds"])
         found = {
             **self.side.about,
             **self._usage,
             "process_seconds": self._seconds,
             "stolen_share": self._stolen_seconds / self._seconds,
+            "others_share": max(0, self._busy_seconds - own_cpu_seconds / _CORES) / self._seconds,
         }
         if self.side.is_trainer:
             # Its line of metrics may come later, since that waits for the first evaluation.
@@ -122,6 +127,7 @@ class RunningSide:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         stolen_before = _stolen_seconds()
+        busy_before = _busy_seconds()
         self._turn_began = time.monotonic()
         if self._process is None:
             self._start()
@@ -137,6 +143,8 @@ class RunningSide:
         self._turn_ended = time.monotonic()
         self._seconds += self._turn_ended - self._turn_began
         self._stolen_seconds += _stolen_seconds() - stolen_before
+        self._busy_seconds += _busy_seconds() - busy_before
+        self._family_cpu_seconds = max(self._family_cpu_seconds, sum(map(_cpu_seconds, self._stopped)))
 
     def _start(self) -> None:
         with self._log.open("w") as file:
@@ -243,3 +251,17 @@ def _without_pause(line: Result) -> Result:
 def _stolen_seconds() -> float:
     """Of the average core, since boot."""
     return fmean(getattr(core, "steal", 0.0) for core in psutil.cpu_times(percpu=True))
+
+
+def _busy_seconds() -> float:
+    """Of the average core, since boot, less this process's own."""
+    times = psutil.cpu_times()
+    return (times.user + times.nice + times.system - time.process_time()) / _CORES
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    """With those of its children that have ended."""
+    with suppress(psutil.NoSuchProcess):
+        times = process.cpu_times()
+        return times.user + times.system + times.children_user + times.children_system
+    return 0.0

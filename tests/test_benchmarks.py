@@ -52,6 +52,14 @@ def test_sides_take_turns_and_neither_runs_nor_is_timed_in_the_others(tmp_path):
     assert (a["name"], b["name"]) == ("a", "b")
 
 
+def test_cores_that_are_busier_than_a_side_keeps_them_give_a_warning(tmp_path, monkeypatch, capsys):
+    for name, busy_seconds in (("alone", lambda: 0.0), ("crowded", lambda: 2 * time.monotonic())):
+        monkeypatch.setattr("benchmarks.sides._busy_seconds", busy_seconds)
+        bench, sides = sides_of(tmp_path, **{name: 1})
+        bench.take_turns(sides, 1)
+        assert ("other processes took" in capsys.readouterr().err) == (name == "crowded")
+
+
 def test_a_side_that_ends_early_fails_the_row_and_leaves_no_stopped_process(tmp_path):
     bench, sides = sides_of(tmp_path, a=3, b=1)
     with pytest.raises(Failed, match="b ended before step 2"):
