@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -108,9 +109,15 @@ def test_any_zarr_reader_opens_a_whole_version(history):
 # A chunk is one run of the array's memory, a few long runs, or many short ones.
 @pytest.mark.parametrize("chunk", [(1, 128, 512), (2, 128, 512), (2, 256, 64)])
 def test_a_folder_gets_the_very_files_that_tensorstore_writes_and_gives_back_any_block(tmp_path, monkeypatch, chunk):
-    for name in ("readv", "writev"):  # A file system may move only a part of what it is asked to.
-        call = getattr(os, name)
-        monkeypatch.setattr(os, name, lambda file, buffers, call=call: call(file, [buffers[0][:9999]]))
+    called = set()
+
+    def in_part(call, file, buffers):
+        """A file system may move only a part of what it is asked to."""
+        called.add(call.__name__)
+        return call(file, [buffers[0][:9999]])
+
+    for name in ("readv", "writev"):
+        monkeypatch.setattr(os, name, partial(in_part, getattr(os, name)))
     values = np.random.default_rng(0).standard_normal((4, 256, 512)).astype(jnp.bfloat16)
     manifest = Manifest(new_version(0), None, {"w": Array(tuple("abcd"), (4,), (256, 512), "bfloat16", chunk)})
     halves = [((layers, slice(None), slice(None)), values[layers]) for layers in (slice(0, 2), slice(2, 4))]
@@ -127,6 +134,7 @@ def test_a_folder_gets_the_very_files_that_tensorstore_writes_and_gives_back_any
     reader.read(Store(str(tmp_path / "tensorstore")), manifest.version)
     for box in boxes:
         assert reader.blocks["w", box].tobytes() == values[slices(box)].tobytes()
+    assert called == {"readv", "writev"}, "the folder went through tensorstore"
 
 
 @pytest.mark.parametrize("damage", ["manifest", "missing chunk", "flipped bit", "short", "newer format"])
