@@ -1,7 +1,7 @@
 """The TPU compiler's peak on each chip for a preset's train step, against MaxText's pre-training step. Needs no TPU.
 
-Both have float32 weights and Adam, bfloat16 compute, full rematerialisation, one row of 8,192 tokens on each chip, no
-accumulation of gradients, and by default the same JAX.
+Both have float32 weights and Adam, bfloat16 compute, full rematerialisation, one row of 8,192 tokens on each chip, one
+micro-batch, and by default the same JAX.
 """
 
 from collections.abc import Iterator
@@ -71,7 +71,7 @@ def measure(preset: str, hardware: str, shapes: dict[str, Any], whole: bool, fla
     from jaxrl.planning.tracing import tpu_devices
 
     config, arch, chips = load_config(f"dapo:{preset}", flags), read_architecture(shapes), Hardware.named(hardware)
-    # One response for each chip in an update, so that nothing accumulates.
+    # One response for each chip in an update, so that it has one micro-batch.
     config.rollout.prompts_per_step, config.rollout.samples_per_prompt = config.algorithm.mini_batches, chips.devices
     model = build_model(config, arch, tpu_devices(f"{chips.chip}:{chips.topology}"))
     spec = packing_spec(config, model, config.data.max_prompt_tokens)

@@ -22,7 +22,7 @@ MOST_GROWTH = 2.3
 
 
 def measure(config: Config, hardware: Hardware, whole: bool) -> tuple[float, float]:
-    """The peak, and the activations: the peak less the weights and their gradients, in float32 and in bfloat16."""
+    """The peak, and the activations: the peak less the weights and their summed gradients."""
     arch, prompt, started = architecture_of(config.model.path), config.data.max_prompt_tokens, time.monotonic()
     model = shapes.build_model(config, arch, tracing.tpu_devices(f"{hardware.chip}:{hardware.topology}"))
     weights, frozen = (
@@ -30,7 +30,7 @@ def measure(config: Config, hardware: Hardware, whole: bool) -> tuple[float, flo
         for described in (describe_state(model, config).params, describe_frozen(model, config))
     )
     peak = compiled_bytes(config, arch, hardware, prompt, "actor_update", whole=whole)
-    activations = peak - 2.5 * weights - frozen
+    activations = peak - 2 * weights - frozen
     spec = shapes.packing_spec(config, model, prompt)
     print(f"Responses of {config.rollout.max_new_tokens} in rows of {spec.row_length}, {dict(model.layout.mesh.shape)}")
     sizes = {"peak": peak, "limit": hardware.limit, "weights": weights, "activations": activations}

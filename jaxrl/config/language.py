@@ -275,7 +275,7 @@ class MemoryConfig:
     offload_optimizer: bool = setting(False, "Keep Adam's state in host memory.")
     offload_frozen: bool = setting(False, "Keep the reference, the teacher and LoRA's base weights in host memory.")
     short_last_micro_batch: bool = setting(
-        True, "Let an update end with a micro-batch of a third of the length; see [scaling](scaling.md#padding)."
+        True, "Let an update end with a micro-batch about a third as long; see [scaling](scaling.md#padding)."
     )
 
 

@@ -28,16 +28,16 @@ _MOST_LOGITS = 2**28  # in a tile
 _MOST_GATHERED = {"cpu": 2**31, "gpu": 2**31, "tpu": 2**29}
 
 
-def can_fuse(vocab: int, width: int, layout: Layout) -> bool:
-    """Whether a device has room for its part of the vocabulary at the whole width."""
-    return layout.shards("embed") == 1 or _table_bytes(vocab, width, layout) <= _MOST_GATHERED[layout.platform]
+def can_fuse(vocab: int, width: int, layout: Layout, *, trained: bool) -> bool:
+    """Whether a device has room for its part of the table at the whole width, with its gradient if it is `trained`."""
+    return layout.shards("embed") == 1 or _table_bytes(vocab, width, layout, trained) <= _MOST_GATHERED[layout.platform]
 
 
-def scratch_bytes(vocab: int, width: int, tokens: int, layout: Layout) -> int:
+def scratch_bytes(vocab: int, width: int, tokens: int, layout: Layout, *, trained: bool) -> int:
     """What a device holds during `fused_loss`, with `tokens` of its own."""
     own_vocab = vocab // layout.shards("vocab")
     logits = min(tokens, _tile_size(own_vocab, layout)) * own_vocab
-    return _table_bytes(vocab, width, layout) + logits * (4 + np.dtype(layout.dtype).itemsize)
+    return _table_bytes(vocab, width, layout, trained) + logits * (4 + np.dtype(layout.dtype).itemsize)
 
 
 def fused_loss(
@@ -62,8 +62,9 @@ def fused_loss(
     return loss, lax.stop_gradient(logprobs), lax.stop_gradient(entropy)
 
 
-def _table_bytes(vocab: int, width: int, layout: Layout) -> int:
-    return vocab // layout.shards("vocab") * width * (4 + np.dtype(layout.dtype).itemsize)
+def _table_bytes(vocab: int, width: int, layout: Layout, trained: bool) -> int:
+    gradient_itemsize = 4 if trained else 0
+    return vocab // layout.shards("vocab") * width * (np.dtype(layout.dtype).itemsize + gradient_itemsize)
 
 
 def _tile_size(own_vocab: int, layout: Layout) -> int:

@@ -68,15 +68,16 @@ def best_packing(groups: list[PromptGroup], shapes: RowShapes) -> Packing:
     best = min((pack(groups, shapes, 0) for pack in packers), key=lambda packing: len(packing.full))
     # A short micro-batch takes the place of a full one. One more would gather all the weights once more.
     full_rows = round_up(len(best.full), shapes.per_micro_batch) - shapes.per_micro_batch
-    short_rows = shapes.per_micro_batch if shapes.short_length else 0
-    wanted = full_rows * shapes.length + short_rows * shapes.short_length
-    if not 0 < tokens <= wanted:
-        return best
-    retries = list(packers) if short_rows else []
-    if sum(map(len, groups)) <= _MOST_FILLED_EXACTLY:
-        retries.append(_pack_row_by_row)
-    smaller = (pack(groups, shapes, short_rows) for pack in retries)
-    return next((packing for packing in smaller if len(packing.full) <= full_rows), best)
+    exact = [_pack_row_by_row] if sum(map(len, groups)) <= _MOST_FILLED_EXACTLY else []
+    retries = [(pack, 0) for pack in exact]  # each packer with its number of short rows
+    if shapes.short_length:
+        retries += [(pack, shapes.per_micro_batch) for pack in packers + exact]
+    for pack, short_rows in retries:
+        if 0 < tokens <= full_rows * shapes.length + short_rows * shapes.short_length:
+            smaller = pack(groups, shapes, short_rows)
+            if len(smaller.full) <= full_rows:
+                return smaller
+    return best
 
 
 def _pack_by_group(groups: list[PromptGroup], shapes: RowShapes, short_rows: int) -> Packing:

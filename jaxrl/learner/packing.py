@@ -20,6 +20,8 @@ from jaxrl.parallel.sharding import ArrayT, round_up
 from jaxrl.rollout.types import Trajectory
 from jaxrl.samplers.types import Sequence
 
+_KERNEL_TILE = 512  # On an accelerator, a row that is no multiple of this gets smaller and slower tiles.
+
 
 class MicroBatch(NamedTuple, Generic[ArrayT]):
     """The packed rows of one forward pass, end to end. Inside a `Batch`, they are stacked on a first axis."""
@@ -102,7 +104,8 @@ def token_alignment(context: int) -> int:
 
 def short_tokens(tokens_per_device: int, context: int) -> int:
     """A device's tokens in a short micro-batch."""
-    return round_up(tokens_per_device // 3, token_alignment(context))
+    alignment = _KERNEL_TILE if tokens_per_device >= 8 * _KERNEL_TILE else token_alignment(context)
+    return round_up(tokens_per_device // 3, alignment)
 
 
 def computed_tokens(batch: Batch[np.ndarray]) -> int:

@@ -87,11 +87,11 @@ def gradients(
         temperatures = _temperatures(micro, settings.temperature)
         cap = model.arch.logit_cap
         head_inputs = (hidden, table, micro.targets, micro.loss_mask, temperatures, model.layout)
-        if settings.loss_is_per_token and can_fuse(model.arch.vocab, model.arch.width, model.layout):
+        if fuses_head(model, settings):
             per_token = micro._replace(rows=micro.rows._replace(routes=None))
-            per_batch = batch._replace(
-                micro=jax.tree.map(lambda array: jnp.zeros((0,) * array.ndim, array.dtype), batch.micro)
-            )
+            # Every device gets these whole, and the loss reads no tokens from them.
+            no_tokens = jax.tree.map(lambda array: jnp.zeros((0,) * array.ndim, array.dtype), batch.micro)
+            per_batch = batch._replace(micro=no_tokens)
             loss = partial(_loss_of_tokens, settings)
             head_loss, logprobs, entropy = fused_loss(loss, per_token, per_batch, *head_inputs, softcap=cap)
         else:
@@ -126,6 +126,12 @@ def gradients(
     grads, sums = accumulate(micro_batch_sums, model, params, (frozen, auxiliary_params), batch)
     _, divisor = trajectory_weights(settings, batch.lengths - sums.pop("rejected"))
     return _divide(grads, sums, divisor)
+
+
+def fuses_head(model: Transformer, settings: StepSettings) -> bool:
+    """Whether the loss is computed inside the head, so that the backward pass need not compute the logits again."""
+    fits = can_fuse(model.arch.vocab, model.arch.width, model.layout, trained=not model.lora.rank)
+    return fits and settings.loss_is_per_token
 
 
 def critic_gradients(

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import jax
 
 from jaxrl.config import Config
-from jaxrl.kernels.fused_head import can_fuse
 from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.packing import PackingSpec
 from jaxrl.learner.reference import reference_kind
 from jaxrl.learner.settings import StepSettings
+from jaxrl.learner.step import fuses_head
 from jaxrl.models.parts.moe import route_type
 from jaxrl.models.transformer import Transformer
 from jaxrl.planning.footprint import Footprint, Parts, footprint_of
@@ -129,7 +129,7 @@ def estimate(
     with_batches = resident | {"batches": batch * config.algorithm.mini_batches}
     compared = [(auxiliary.teacher, config.distill.estimator), (auxiliary.reference, config.kl.estimator)]
     exact_kls = sum(estimator == "exact" for other, estimator in compared if other)
-    fused_head = StepSettings.of(config).loss_is_per_token and can_fuse(model.arch.vocab, model.arch.width, layout)
+    fused_head = fuses_head(model, StepSettings.of(config))
     scratches = [policy.update_scratch(config, tokens, fused_head=fused_head, exact_kls=exact_kls)]
     scratches += [critic.update_scratch(config, tokens, fused_head=False, exact_kls=0) for critic in learners[1:]]
     # The learners take turns, so only the larger one's scratch counts.

@@ -52,6 +52,7 @@ class Footprint:
         self._shards = {axis: layout.shards(axis) for axis in RULES}
 
         self._trained_weights = [weight for name, weight in model.weights.items() if model.is_trained(name)]
+        self._trains_head = not model.lora.rank
         self.stored = self.count(weights)
         self.trained = self.count(self._trained_weights)
         self.frozen = self.stored - self.trained
@@ -87,7 +88,9 @@ class Footprint:
         # On TPU, each layer's weights are cast as the layer runs.
         on_tpu = self.layout.platform == "tpu"
         cast = self._cast_copies(weight for weight in trained if not (on_tpu and "layers" in weight.axes))
-        head = scratch_bytes(self.arch.vocab, self.arch.width, tokens, self.layout) if fused_head else 0
+        head = 0
+        if fused_head:
+            head = scratch_bytes(self.arch.vocab, self.arch.width, tokens, self.layout, trained=self._trains_head)
         in_head = {
             "gradients": gradient_sum,
             "cast_weights": cast,

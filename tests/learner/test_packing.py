@@ -1,6 +1,7 @@
 import dataclasses
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -75,9 +76,10 @@ def test_the_last_micro_batch_is_short_only_in_place_of_a_full_one():
     assert computed(50, 30) == (2, 128)
 
 
-def test_rows_are_filled_exactly_where_best_fit_needs_one_more():
+@pytest.mark.parametrize("short_order", [None, np.arange(16), np.arange(24)])
+def test_rows_are_filled_exactly_where_best_fit_needs_one_more(short_order):
     made = [tiny.trajectory([i], [9] * n) for i, n in enumerate((28, 24, 20, 20, 18, 18))]  # 28 + 24 leaves no room
-    assert pack(made, np.ones(6), PackingSpec(64, 1, None, 6, 29, 96)).micro.real.all()
+    assert pack(made, np.ones(6), PackingSpec(64, 1, None, 6, 29, 96, short_order=short_order)).micro.real.all()
 
 
 def test_the_end_token_is_trained_though_it_equals_the_padding_id():

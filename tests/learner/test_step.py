@@ -7,14 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl.config import AlgorithmConfig, Config, KLConfig
+from jaxrl.config import AlgorithmConfig, Config, KLConfig, MemoryConfig
+from jaxrl.flags import load_config
 from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.packing import pack
 from jaxrl.learner.settings import StepSettings
-from jaxrl.learner.step import batch_logprobs, gradients
+from jaxrl.learner.step import batch_logprobs, fuses_head, gradients
 from jaxrl.models import weights
 from jaxrl.models.families import read_architecture
 from jaxrl.models.transformer import Rows, Transformer
+from jaxrl.planning.shapes import packing_spec
 from tests import tiny
 
 ON_CPU = jax.default_backend() == "cpu"
@@ -82,6 +84,31 @@ def test_a_short_last_micro_batch_and_spare_capacity_change_nothing(mesh, row_le
 
     if mesh:  # where a short row has another order than a full one
         tiny.assert_close(logprobs_by_target(spec), logprobs_by_target(tiny.packing(model, row_length)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "fused"),
+    [
+        ("", True),
+        ("algorithm.objective=cispo importance.level=token", True),
+        ("importance.level=token importance.action=mask algorithm.reduction=token_mean", True),
+        ("importance.level=token importance.action=mask algorithm.reduction=trajectory_mean", False),
+        ("importance.level=sequence", False),
+        ("importance.level=product", False),
+        ("algorithm.objective=gspo", False),
+    ],
+)
+def test_only_a_loss_that_is_a_sum_over_tokens_runs_inside_the_head(settings, fused):
+    config = load_config("grpo", [f"--config.{setting}" for setting in settings.split()])
+    assert fuses_head(tiny.model(), StepSettings.of(config)) == fused
+
+
+@pytest.mark.parametrize(
+    ("tokens", "allowed", "short_length"), [(768, True, 0), (1280, True, 512), (4096, True, 1536), (4096, False, 0)]
+)
+def test_only_long_micro_batches_have_a_short_form(tokens, allowed, short_length):
+    config = Config(memory=MemoryConfig(tokens_per_device=tokens, short_last_micro_batch=allowed))
+    assert packing_spec(config, tiny.model(), 20).shapes.short_length == short_length
 
 
 def test_the_step_holds_one_copy_of_the_layers_gradients():

@@ -1,7 +1,7 @@
 """The policy-gradient objectives that `algorithm.objective` chooses from.
 
 Each built-in one is a file in this folder, named as the setting names it, with a function `objective`. To add one,
-write its file and add its name to those that `jaxrl.config.conflicts` accepts.
+write its file and add its name to those that `jaxrl.config.conflicts` accepts, and perhaps to `PER_TOKEN`.
 """
 
 import importlib
