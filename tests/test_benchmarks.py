@@ -101,6 +101,7 @@ def test_the_host_padding_episodes_and_tools_rows_run_at_toy_sizes(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     verdicts = [line.split("|")[-2].strip() for line in done.stdout.splitlines()[4:]]
-    assert verdicts == ["smoke test"] * 3 + ["unmeasured", "smoke test"]
+    of_host = ["unmeasured", "", "smoke test"]  # Its target, like that of the episodes, is a ratio to a peer.
+    assert verdicts == [*of_host, "smoke test", "unmeasured", "smoke test"]
     steps = json.loads((tmp_path / "found.json").read_text())["results"]["jaxrl: tool episodes"]["steps"]
     assert [step["step"] for step in steps] == [1, 2]

@@ -112,14 +112,14 @@ def test_a_mesh_that_does_not_suit_is_named_and_replaced(ask):
 
 
 def test_a_plan_that_the_compiler_refutes_gives_way_to_a_leaner_one(ask, monkeypatch):
-    def half_as_large_again(config, arch, hardware, prompt, phase):
-        return Search(config, arch, hardware, prompt).as_given().estimate.programs[phase] * 1.5
+    def larger_than_estimated(config, arch, hardware, prompt, phase):
+        return Search(config, arch, hardware, prompt).as_given().estimate.programs[phase] * 1.6
 
     monkeypatch.setattr(compiler, "why_not_compiled", lambda _: None)
-    monkeypatch.setattr(compiler, "compiled_bytes", half_as_large_again)
+    monkeypatch.setattr(compiler, "compiled_bytes", larger_than_estimated)
     fleet = flags("rollout.engine=sglang memory.remat=none mesh.tensor=2")
     estimated, checked = ask("v6e-16", *fleet), ask("v6e-16", *fleet, quick=False)
-    assert estimated["peak_gib"] * 1.5 > estimated["capacity_gib"]
+    assert estimated["peak_gib"] * 1.6 > estimated["capacity_gib"]
     assert (checked["source"], checked["label"]) == ("compiler", "within_margin")
     assert checked["flags"] != estimated["flags"] and "rollout" not in checked["phases"]
 
