@@ -16,7 +16,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
 
-from jaxrl.kernels.matmul import transposed
+from jaxrl.kernels import matmul
 from jaxrl.parallel.sharding import Layout, round_up, spec
 
 TOKENS_PER_TILE = {"cpu": 256, "gpu": 2048, "tpu": 1024}
@@ -161,8 +161,8 @@ class Tiles:
         weights: Float[Array, "chunk width"],
     ) -> tuple[Float[Array, "tile width"], Float[Array, "chunk width"]]:
         d_hidden = self._dot("tv,vd->td", d_logits, weights)
-        if self.layout.platform == "cpu" and self.dtype == jnp.bfloat16:
-            return d_hidden, self._dot("vt,td->vd", transposed(d_logits), hidden)
+        if self.layout.platform == "cpu" and self.dtype == jnp.bfloat16 and matmul.cpu_multiplies_bfloat16():
+            return d_hidden, self._dot("vt,td->vd", matmul.transposed(d_logits), hidden)
         return d_hidden, self._dot("tv,td->vd", d_logits, hidden)
 
     def scattered(self, d_weights: Float[Array, "chunk width"]) -> Float[Array, "chunk table_width"]:
@@ -180,6 +180,9 @@ class Tiles:
         return d_hidden.astype(self.dtype), d_table.astype(self.table.dtype)
 
     def _dot(self, subscripts: str, a: Array, b: Array) -> Array:
+        if self.layout.platform == "cpu" and not matmul.cpu_multiplies_bfloat16():
+            a = a.astype(jnp.float32)
+            b = b.astype(jnp.float32)
         return jnp.einsum(subscripts, a, b, precision=precision_of(self.dtype), preferred_element_type=jnp.float32)
 
 

@@ -1,5 +1,8 @@
 """Products with a weight matrix. On CPU they are written in the forms that XLA has fast code for."""
 
+import functools
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -22,9 +25,16 @@ def project(
     if on_one_cpu and layout.for_sampling:
         # The right operand is repacked on every call, so the small one goes there.
         return lax.optimization_barrier(_matmul_to_float32(weight, transposed(x))).T.astype(dtype or x.dtype)
-    if on_one_cpu and x.dtype == jnp.bfloat16 and dtype is None:
+    if on_one_cpu and x.dtype == jnp.bfloat16 and dtype is None and cpu_multiplies_bfloat16():
         return _project_bfloat16(x, weight)
     return jnp.einsum("ti,oi->to", x, weight, precision=precision, preferred_element_type=dtype)
+
+
+@functools.cache
+def cpu_multiplies_bfloat16() -> bool:
+    """False if Linux lists no instructions for it. Widening the operands is then quicker than XLA's emulation."""
+    features = Path("/proc/cpuinfo")
+    return not features.exists() or "bf16" in features.read_text()
 
 
 def transposed(x: Float[Array, "rows columns"]) -> Float[Array, "columns rows"]:

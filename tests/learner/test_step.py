@@ -9,6 +9,7 @@ import pytest
 
 from jaxrl.config import AlgorithmConfig, Config, KLConfig, MemoryConfig
 from jaxrl.flags import load_config
+from jaxrl.kernels import matmul
 from jaxrl.learner.auxiliary import AuxiliaryModels
 from jaxrl.learner.packing import pack
 from jaxrl.learner.settings import StepSettings
@@ -150,7 +151,9 @@ def test_rematerialisation_changes_nothing(remat):
     check(tiny.model(remat=remat))
 
 
-def test_bfloat16_stays_near_float32():
+@pytest.mark.parametrize("has_instructions", [True, False])
+def test_bfloat16_stays_near_float32_on_either_kind_of_cpu(monkeypatch, has_instructions):
+    monkeypatch.setattr(matmul, "cpu_multiplies_bfloat16", lambda: has_instructions)
     check(tiny.model(dtype="bfloat16"), tolerance=0.1)
 
 
