@@ -27,6 +27,7 @@ else:
 _CRC_BYTES = 4
 _SHORTEST_RUN = 2**14  # bytes. Copying a chunk is cheaper than handling each of many shorter runs.
 _MOST_BUFFERS = 1024  # in one system call
+_CACHE_LINE = 64  # bytes
 
 Shape = tuple[int, ...]
 
@@ -56,11 +57,19 @@ class ChunkFiles:
         if runs:
             _read_checked(path, runs)
         else:
-            whole = np.empty(chunk, part.dtype)
+            whole = aligned_array(chunk, part.dtype)
             _read_checked(path, [whole])
             part[...] = whole[in_chunk]
         with self._counting:
             self.bytes_read += math.prod(chunk) * part.itemsize + _CRC_BYTES
+
+
+def aligned_array(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """An empty array to read into. NumPy's own start 16 bytes into a page, which AMD's Zen 3 fills 3 times slower."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -room.ctypes.data % _CACHE_LINE
+    return room[start : start + size].view(dtype).reshape(shape)
 
 
 def _parts(

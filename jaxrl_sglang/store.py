@@ -96,6 +96,10 @@ def slices(box: Box) -> tuple[slice, ...]:
     return tuple(itertools.starmap(slice, box))
 
 
+def _shape(box: Box) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in box)
+
+
 class Store:
     """The versions of the weights in a folder or a bucket."""
 
@@ -218,7 +222,7 @@ class Reader:
         self.arrays = arrays
         self.version = ""  # empty while the blocks hold none
         self.blocks = {
-            (name, box): np.empty([stop - start for start, stop in box], arrays[name].dtype)
+            (name, box): chunk_files.aligned_array(_shape(box), np.dtype(arrays[name].dtype))
             for name, wanted in boxes.items()
             for box in wanted
         }
