@@ -52,7 +52,7 @@ class Footprint:
         self._shards = {axis: layout.shards(axis) for axis in RULES}
 
         self._trained_weights = [weight for name, weight in model.weights.items() if model.is_trained(name)]
-        self._trains_head = not model.lora.rank
+        self._trains_all = not model.lora.rank
         self.stored = self.count(weights)
         self.trained = self.count(self._trained_weights)
         self.frozen = self.stored - self.trained
@@ -90,7 +90,7 @@ class Footprint:
         cast = self._cast_copies(weight for weight in trained if not (on_tpu and "layers" in weight.axes))
         head = 0
         if fused_head:
-            head = scratch_bytes(self.arch.vocab, self.arch.width, tokens, self.layout, trained=self._trains_head)
+            head = scratch_bytes(self.arch.vocab, self.arch.width, tokens, self.layout, trained=self._trains_all)
         in_head = {
             "gradients": gradient_sum,
             "cast_weights": cast,
@@ -189,13 +189,14 @@ class Footprint:
 
     def _layer_backward(self, tokens: int) -> float:
         """The layers' backward pass at its peak: working arrays, and weights that are gathered for use."""
+        dense_copies = 2 if self._trains_all else 1  # with the layer's gradient, on its way into the sum
         # The exchange is rematerialised inside the layer, and sums its rounds' gradients.
         copies = 4 if self.layout.shards("experts") > 1 else 2
         overlap = _OVERLAP_ON_CPU if self.layout.platform == "cpu" else _OVERLAP
         peaks = []
         for _, period in itertools.groupby(self.kinds, key=lambda kind: kind.layers):
             each = [
-                self.itemsize * (kind.dense + copies * kind.experts) + self._working_arrays(kind, tokens)
+                self.itemsize * (dense_copies * kind.dense + copies * kind.experts) + self._working_arrays(kind, tokens)
                 for kind in period
             ]
             peaks.append(max(each) + overlap * (sum(each) - max(each)))
