@@ -325,9 +325,12 @@ def test_a_server_refuses_bad_weights_without_touching_any(kind, dense, tmp_path
         return manifest.version
 
     def load(version, **more):
-        return dense.post(
-            "update_weights_from_disk", {"model_path": f"jaxrl:{tmp_path}/{version}", "load_format": "auto"}, **more
-        )
+        body = {"model_path": f"jaxrl:{tmp_path}/{version}", "load_format": "auto"}
+        for _ in range(20):  # SGLang answers a request before it drops it, and cannot flush its cache until then.
+            status, answer = dense.post("update_weights_from_disk", body, **more)
+            if "not flushed" not in str(answer):
+                break
+        return status, answer
 
     def probe():
         body = {
