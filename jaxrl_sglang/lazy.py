@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from jaxrl_sglang.models import served_name, text_prefix
 from jaxrl_sglang.published import Published, published_tensors
-from jaxrl_sglang.store import Array, Box
+from jaxrl_sglang.store import Array, Box, shape_of
 
 aten = torch.ops.aten
 _counting = threading.Lock()  # some loaders use a pool of threads
@@ -173,7 +173,7 @@ def dry_run(model: torch.nn.Module, arrays: Mapping[str, Array]) -> tuple[Wanted
         with _counting:
             for piece in tensor.pieces(box):
                 wanted[piece.key][piece.box].append(piece.position)
-        return ShapeOnly([stop - start for start, stop in box], getattr(torch, tensor.dtype), copied)
+        return ShapeOnly(shape_of(box), getattr(torch, tensor.dtype), copied)
 
     def tensors() -> Iterator[tuple[str, torch.Tensor]]:
         for name, tensor in lazy_tensors(model, arrays, fetch, {}):

@@ -10,7 +10,7 @@ import torch
 from jaxrl_sglang.lazy import Wanted, dry_run, lazy_tensors
 from jaxrl_sglang.models import needed_parameters
 from jaxrl_sglang.published import Piece, Plain, Published
-from jaxrl_sglang.store import Array, Box, Reader, StoreError, as_bits
+from jaxrl_sglang.store import Array, Box, Reader, StoreError, as_bits, shape_of
 
 
 class Slices(Reader):
@@ -24,7 +24,7 @@ class Slices(Reader):
         for key, array in arrays.items():
             _check_used(array, wanted[key], ranks)
         _check_filled(model, copied)
-        taken = sum(len(indices) * _size(box) for key in arrays for box, indices in wanted[key].items())
+        taken = sum(len(indices) * math.prod(shape_of(box)) for key in arrays for box, indices in wanted[key].items())
         if copied.total() > taken:  # SGLang pads a tensor that is too small with zeros, and says nothing
             raise StoreError("The weights do not fit this server's model: some are too small.")
         self._model = model
@@ -51,7 +51,7 @@ class Slices(Reader):
     def _fetch(self, tensor: Published, box: Box) -> torch.Tensor:
         if isinstance(tensor, Plain):
             return self._held(*tensor.pieces(box))
-        joined = torch.empty([stop - start for start, stop in box], dtype=getattr(torch, tensor.dtype), device="cpu")
+        joined = torch.empty(shape_of(box), dtype=getattr(torch, tensor.dtype), device="cpu")
         for piece in tensor.pieces(box):
             joined[piece.place] = self._held(piece).T if piece.transposed else self._held(piece)
         return joined
@@ -65,10 +65,6 @@ class Slices(Reader):
 
 def _bounding_box(indices: list[tuple[int, ...]]) -> Box:
     return tuple((int(axis.min()), int(axis.max()) + 1) for axis in np.array(indices).T)
-
-
-def _size(box: Box) -> int:
-    return math.prod(stop - start for start, stop in box)
 
 
 def _check_used(array: Array, boxes: Iterable[Box], ranks: int) -> None:

@@ -96,7 +96,7 @@ def slices(box: Box) -> tuple[slice, ...]:
     return tuple(itertools.starmap(slice, box))
 
 
-def _shape(box: Box) -> tuple[int, ...]:
+def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(stop - start for start, stop in box)
 
 
@@ -222,7 +222,7 @@ class Reader:
         self.arrays = arrays
         self.version = ""  # empty while the blocks hold none
         self.blocks = {
-            (name, box): chunk_files.aligned_array(_shape(box), np.dtype(arrays[name].dtype))
+            (name, box): chunk_files.aligned_array(shape_of(box), np.dtype(arrays[name].dtype))
             for name, wanted in boxes.items()
             for box in wanted
         }
