@@ -100,8 +100,33 @@ def test_experts_on_two_ranks_match_with_replayed_routes(kind, moe, task, tmp_pa
         assert len(reads) == 6 and max(reads) < 0.62 * whole
 
 
-def test_stale_and_partial_responses_keep_their_versions_and_routes(moe, task, tmp_path):
+def keep_in_flight_until_aborted(monkeypatch, draw):
+    """Repeats the first request of each of a draw's responses until new weights cut it short.
+
+    A tiny model's responses may otherwise all end between two syncs. The fleet aborts until nothing is in flight.
+    """
+    from jaxrl.samplers.fleet.server import Server
+
+    async def generate(server, request):
+        if request.key[2:3] != (draw,) or request.key in aborted:
+            return await original(server, request)
+        for attempt in range(1000):  # `jaxrl serve` draws by the key, so each gets another
+            unending = dataclasses.replace(request, stop_tokens=(), ignore_eos=True, key=(*request.key, attempt))
+            reply = await original(server, unending)
+            is_cut_short = 0 < len(reply.tokens) < request.sampling.max_new_tokens
+            if is_cut_short and reply.routes and reply.tokens[-1] not in request.stop_tokens:
+                aborted.add(request.key)
+                return reply
+        raise AssertionError("new weights never cut the request short")
+
+    aborted = set()
+    original = Server.generate
+    monkeypatch.setattr(Server, "generate", generate)
+
+
+def test_stale_and_partial_responses_keep_their_versions_and_routes(moe, task, tmp_path, monkeypatch):
     """With a learning rate of 0 every version is the same model, so a joint that lost a token or a route would show."""
+    keep_in_flight_until_aborted(monkeypatch, draw=4)  # the first that step 1 can do without
     changes = {"steps": 5, "rollout__max_staleness": 2, "rollout__max_new_tokens": 48, "optimizer__learning_rate": 0}
     changes |= NO_PROBE
     assert (
@@ -111,7 +136,9 @@ def test_stale_and_partial_responses_keep_their_versions_and_routes(moe, task, t
     assert max(column(tmp_path, "mismatch/max_logprob_gap")) < 1e-3
     ages = [record["step"] - 1 - record["versions"][0] for record in records(tmp_path) if record["status"] == "trained"]
     assert 0 < max(ages) == max(column(tmp_path, "staleness/max")) <= 2
-    assert any(record["versions"][0] < record["versions"][1] for record in records(tmp_path))
+    joined = [record for record in records(tmp_path) if record["draw"] == 4]
+    assert [record["status"] for record in joined] == ["trained"] * 4
+    assert all(record["versions"][0] < record["versions"][1] for record in joined)
     assert_each_draw_settled_once(tmp_path, 5)
 
 
