@@ -123,7 +123,9 @@ def test_a_failure_shows_after_a_preemption_would_and_before_the_hosts_that_it_b
         container = start("tpu", str(status), **variables)
         wait_until(lambda: names_below(container.pid) == ["tini", "bash", "sleep"])
         (sleep,) = children(*children(*children(container.pid)))
-        seconds = int(Path(f"/proc/{sleep}/cmdline").read_text().split("\0")[1])
+        arguments = Path(f"/proc/{sleep}/cmdline")
+        wait_until(arguments.read_text)  # exec gives a process its name before its arguments
+        seconds = int(arguments.read_text().split("\0")[1])
         assert stop(container) == (status, ""), "a restart does not wait for the delay"
         return seconds
 
