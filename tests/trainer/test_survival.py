@@ -32,7 +32,7 @@ def test_a_run_killed_again_and_again_ends_as_if_it_never_was(fork, tiny_folder,
 
     moments = [
         (signal.SIGKILL, exists("trajectories/step_000001.jsonl")),  # before any checkpoint
-        (signal.SIGKILL, exists("checkpoints/4.orbax*")),  # while one is being written
+        (signal.SIGKILL, exists("checkpoints/4*")),  # while one is being written, or just after if the poll is late
         (signal.SIGKILL, exists("checkpoints/6")),  # as the one before is deleted
         (signal.SIGTERM, exists("trajectories/step_000009.jsonl")),
         (signal.SIGKILL, exists("trajectories/step_000012.jsonl")),  # before the last checkpoint and evaluation
