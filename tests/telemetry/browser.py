@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+from urllib.parse import urldefrag
 
 import pytest
 
@@ -70,10 +71,12 @@ class Tab:
         self._events.append(message.get("method"))
         return message
 
-    def _navigate(self, method, **params):
+    def _navigate(self, method, loads=True, **params):
+        # The second event is no sign of a load: a page causes it whenever it saves its view in the history.
+        arrived = "Page.loadEventFired" if loads else "Page.navigatedWithinDocument"
         self._events.clear()
         self.send(method, **params)
-        while not {"Page.loadEventFired", "Page.navigatedWithinDocument"} & set(self._events):
+        while arrived not in self._events:
             self._receive()
         self.settle()
 
@@ -90,10 +93,15 @@ class Tab:
         self.send("Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=1, mobile=False)
 
     def back(self):
+        self.settle()
         history = self.send("Page.getNavigationHistory")
-        self._navigate("Page.navigateToHistoryEntry", entryId=history["entries"][history["currentIndex"] - 1]["id"])
+        here = history["entries"][history["currentIndex"]]
+        before = history["entries"][history["currentIndex"] - 1]
+        loads = urldefrag(before["url"]).url != urldefrag(here["url"]).url
+        self._navigate("Page.navigateToHistoryEntry", loads=loads, entryId=before["id"])
 
     def reload(self):
+        self.settle()  # After a click on a link, the page saves its view in a later event.
         self._navigate("Page.reload")
 
     def ask(self, code):
