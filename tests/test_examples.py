@@ -90,7 +90,8 @@ def test_a_killed_loop_of_ones_own_resumes_exactly(tiny_folder, task, tmp_path):
         finally:
             process.kill()
         assert "Step 1/10" in process.stderr.read()
-    assert (killed / "checkpoints/2").exists() and not (killed / "checkpoints/10").exists()
+    assert any((killed / f"checkpoints/{step}").exists() for step in (2, 4, 6, 8))  # A late kill finds 2 deleted.
+    assert not (killed / "checkpoints/10").exists()
     run_example("own_loop.py", flags(killed))
 
     lines = tiny_runs.metrics(whole)

@@ -177,12 +177,17 @@ def test_a_file_that_ends_its_process_as_it_loads_is_refused(user_scorer):
         user_scorer("import os\nos._exit(0)")
 
 
-def test_the_calls_beside_a_crash_are_not_run_again_one_by_one(user_scorer, score_all):
-    code = """
+def test_the_calls_beside_a_crash_are_not_run_again_one_by_one(user_scorer, score_all, tmp_path):
+    code = f"""
         import asyncio, os
         RUNNING = []
         async def reward(response):
             RUNNING.append(1)
+            while not os.path.exists("{tmp_path}/crashed"):  # The first worker dies when it has all the calls.
+                if response.text and len(RUNNING) == 32:
+                    open("{tmp_path}/crashed", "w").close()
+                    os._exit(1)
+                await asyncio.sleep(0.01)
             await asyncio.sleep(0.05)
             company = os._exit(1) if response.text else len(RUNNING)
             await asyncio.sleep(0.05)

@@ -116,9 +116,9 @@ def test_a_task_that_an_episode_leaves_behind_samples_no_more(run):
         sequence = await sampler.generate(problem.tokens, 5)
         if problem.index == 0:
             left.append(asyncio.create_task(sample_later(sampler)))
+            first_has_ended.set()  # Those that wait for this wake only after the episode has returned.
         else:
-            await asyncio.sleep(0.1)
-            first_has_ended.set()
+            await first_has_ended.wait()
             await asyncio.wait(left)
         return Trajectory((sequence,))
 
