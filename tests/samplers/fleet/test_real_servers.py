@@ -238,7 +238,8 @@ def test_colocated_servers_and_trainer_take_turns(dense, task, tmp_path, monkeyp
     assert seen.pop(1) == ("offload", "releasing", "pinned_host")
     assert seen.pop(2) == ("publish_to_store", "releasing", "pinned_host")  # the untrained weights, for line 0
     assert seen == ([("publish_to_store", "releasing", "pinned_host"), ("stage", "releasing", "device")] * 4)[:-1]
-    assert re.findall(r"jaxrl: (rel|res|ver)", dense.log.read_text()[before:]) == ["rel", "res", "ver"] * 6
+    events = re.findall(r"jaxrl: (rel|res|ver)", dense.log.read_text()[before:])
+    assert events[events.index("rel") :] == ["rel", "res", "ver"] * 6  # An earlier test's load may come first.
     assert max(column(tmp_path, "mismatch/max_logprob_gap")) < 1e-3
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
 
@@ -463,12 +464,14 @@ def test_with_every_server_gone_the_run_saves_and_says_why(dense, task, tmp_path
 
     async def collect(trainer):
         if trainer.run.step == 1:
+            fleet = trainer.source.sampler._fleet
+            fleet._config.patience = 5  # only now, since it limits the wait for the first server too
             listed.write_text(dead)
-            await trainer.source.sampler._fleet.until(lambda: dead in trainer.source.sampler._fleet.members)
+            await fleet.until(lambda: dead in fleet.members)
         return await original(trainer)
 
     monkeypatch.setattr(Trainer, "collect", collect)
-    changes = {"rollout__urls": "", "rollout__urls_file": listed, "sglang__patience": 5, "mesh__tensor": 2}
+    changes = {"rollout__urls": "", "rollout__urls_file": listed, "mesh__tensor": 2}
     assert train(dense, task, tmp_path / "run", **changes) == 1
     assert re.search(rf"no SGLang server has worked for 5 s.*{dead}.*Cannot connect", capsys.readouterr().err)
     assert (tmp_path / "run" / "checkpoints" / "1").exists()
@@ -486,7 +489,8 @@ def test_a_started_server_is_killed_while_syncing_and_while_generating_and_rejoi
 
     def process_of(server):
         port = f"--port={server.url.rpartition(':')[2]}"
-        return next(child for child in psutil.Process().children() if child.is_running() and port in child.cmdline())
+        alive = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
+        return next(child for child in alive if port in child.cmdline())
 
     async def call(server, route, *args, **options):
         due = {(2, "update_weights_from_disk"): "syncing", (4, "generate"): "generating"}.get((now["step"], route))
@@ -541,9 +545,13 @@ def test_jaxrl_serve_on_two_hosts_samples_as_the_trainer_does_and_its_loss_costs
     served = Counter()
 
     async def generate(server, request):
-        if server.url == pair.url and request.key[1:2] == (3,) and not served["killed"]:
-            served["killed"] = 1
-            follower.kill()
+        if request.key[1:2] == (3,) and not served["killed"]:
+            if server.url == pair.url:
+                served["killed"] = 1
+                follower.kill()
+            async with asyncio.timeout(300):
+                while not served["killed"]:  # or SGLang might finish this step's few requests alone
+                    await asyncio.sleep(0.01)
         reply = await original(server, request)
         served[server.url] += 1
         return reply
