@@ -4,6 +4,7 @@
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -116,8 +117,7 @@ class Network:
         def layers(stack: UInt8[Array, "depth 84 84"]) -> Float[Array, "7 7 64"]:
             x = self._normalise(policy.inputs, checkpoint_name(_space_to_depth_by_words(stack), "kept"))
             for name, stride in _STRIDES.items():
-                x = checkpoint_name(convolve_image(x, kernels[name], stride), "kept")
-                x = self._activate(x + policy.params[f"{name}.bias"])
+                x = self._activate(convolve_image(x, kernels[name], stride) + policy.params[f"{name}.bias"])
             return x
 
         kept = jax.checkpoint_policies.save_only_these_names("kept")
@@ -131,7 +131,7 @@ class Network:
         return x.astype(self.config.network.dtype)
 
     def _activate(self, x: Float[Array, " *shape"]) -> Float[Array, " *shape"]:
-        return _elu(x) if self.config.network.activation == "elu" else jax.nn.relu(x)
+        return _activation(self.config.network.activation, x)
 
 
 def _space_to_depth_by_words(stack: UInt8[Array, "depth 84 84"]) -> UInt8[Array, "21 21 16*depth"]:
@@ -167,10 +167,15 @@ def _linear(params: Params, name: str, x: Float[Array, "*batch inputs"]) -> Floa
     return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
 
 
-@jax.custom_jvp
-def _elu(x: Float[Array, " *shape"]) -> Float[Array, " *shape"]:
-    """ELU, with its slope taken from its output: the backward pass keeps one array where `jax.nn.elu` keeps three."""
-    return jnp.where(x > 0, x, jnp.exp(jnp.minimum(x, 0)) - 1)
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _activation(name: str, x: Float[Array, " *shape"]) -> Float[Array, " *shape"]:
+    """ELU or ReLU."""
+    return jnp.where(x > 0, x, jnp.exp(jnp.minimum(x, 0)) - 1) if name == "elu" else jnp.maximum(x, 0)
 
 
-_elu.defjvps(lambda tangent, y, _: tangent * jnp.minimum(y + 1, 1))
+@_activation.defjvp
+def _activation_jvp(name: str, inputs: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Takes the slope from the output, which the next layer's gradient needs anyway. So nothing else is kept."""
+    y = checkpoint_name(_activation(name, *inputs), "kept")
+    slope = jnp.minimum(y + 1, 1) if name == "elu" else (y > 0).astype(y.dtype)
+    return y, tangents[0] * slope
