@@ -78,7 +78,8 @@ class MixerSpec(ABC):
 
     def keys_seen(self, positions: Int[np.ndarray, " tokens"]) -> float:
         """The keys that tokens at these positions attend to, in all."""
-        return float(np.clip(positions + 1, 0, self.window).sum(dtype=np.int64))
+        earlier_keys = positions if self.window is None else np.minimum(positions, self.window - 1)
+        return float(earlier_keys.sum(dtype=np.int64) + len(positions))
 
     def keys_scored(self, row_length: int, sequence_length: int, layout: Layout) -> float:
         """The keys that the kernel scores for an average query, masked ones included."""

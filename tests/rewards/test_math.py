@@ -100,9 +100,14 @@ def read(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def test_plain_fractions_get_the_verdict_of_math_verify():
-    forms = ["2", "-2", "0", "-0", r"\frac{4}{2}", r"-\dfrac{6}{3}", r"\frac{1}{3}", r"\tfrac{2}{6}", r"-\frac{1}{3}"]
-    forms += [r"\frac{0}{5}", r"\frac{1}{0}", r"\frac{33}{100}"]
+FRACTIONS = ["2", "-2", "0", "-0", r"\frac{4}{2}", r"-\dfrac{6}{3}", r"\frac{1}{3}", r"\tfrac{2}{6}", r"-\frac{1}{3}"]
+FRACTIONS += [r"\frac{0}{5}", r"\frac{1}{0}", r"\frac{33}{100}"]
+SURDS = [r"\sqrt{8}", r"2\sqrt{2}", r"-2 \sqrt{2}", r"2\sqrt{3}", r"\frac{\sqrt{32}}{2}", r"-\dfrac{6\sqrt{2}}{3}"]
+SURDS += [r"\frac{\sqrt{2}}{2}", r"2\sqrt2", r"\sqrt{4}", "2"]
+
+
+@pytest.mark.parametrize("forms", [FRACTIONS, SURDS], ids=["fractions", "surds"])
+def test_forms_that_skip_the_parser_get_the_verdict_of_math_verify(forms):
     for guess, label in itertools.product(forms, forms):
         parsed = (parse(rf"\boxed{{{form}}}", parsing_timeout=None) for form in (label, guess))
         assert is_correct(rf"\boxed{{{guess}}}", label) == verify(*parsed, timeout_seconds=None), (guess, label)

@@ -19,6 +19,11 @@ Readings = list[sympy.Basic | str]  # math-verify's: an expression if it finds o
 # Its own removal of units takes the variable off `4t`, and the scale off `3 \text{ million}`.
 _LATEX = LatexExtractionConfig(normalization_config=replace(LatexExtractionConfig().normalization_config, units=False))
 _RATIONAL = re.compile(r"(-?)(?:([0-9]{1,100}(?:\.[0-9]{1,5})?)|\\[dt]?frac\{(-?[0-9]{1,100})\}\{([1-9][0-9]{0,99})\})")
+_MULTIPLE_OF_A_ROOT = r"(?P<factor>[1-9][0-9]{0,8})? ?\\sqrt\{(?P<radicand>[1-9][0-9]{0,8})\}"
+_SURDS = (
+    re.compile(rf"(?P<minus>-?){_MULTIPLE_OF_A_ROOT}"),
+    re.compile(rf"(?P<minus>-?)\\[dt]?frac\{{{_MULTIPLE_OF_A_ROOT}\}}\{{(?P<divisor>[1-9][0-9]{{0,8}})\}}"),
+)
 _DIGITS = 40
 _ROUNDING = 2e-6  # Numbers further apart than this differ for math-verify too.
 _FEWEST_DIGITS_OF_A_DECIMAL = 6  # that stands for a longer decimal
@@ -29,6 +34,9 @@ def same_value(answer: str, label: str) -> bool:
     given, wanted = rational(answer), rational(label)
     if given is not None and wanted is not None:
         return given == wanted  # The usual case, which needs no parser.
+    given, wanted = _signed_square(answer), _signed_square(label)
+    if given is not None and wanted is not None:
+        return given == wanted
     return same_readings(read_latex(answer), read_latex(label))
 
 
@@ -74,6 +82,15 @@ def read_latex(latex: str) -> Readings:
 def read_prose(text: str) -> Readings:
     """The expression that math-verify takes for the text's answer."""
     return parse(text, [_LATEX, ExprExtractionConfig()], parsing_timeout=None)
+
+
+def _signed_square(latex: str) -> Fraction | None:
+    """x |x|, for a surd x such as `3\\sqrt{2}`. It is exact, and two surds are equal only if theirs are."""
+    found = next(filter(None, (form.fullmatch(latex) for form in _SURDS)), None)
+    if not found:
+        return None
+    factor = Fraction(int(found["factor"] or 1), int(found.groupdict().get("divisor", 1)))
+    return (-1 if found["minus"] else 1) * factor**2 * int(found["radicand"])
 
 
 def _is_arithmetic(value: sympy.Basic | str) -> bool:
