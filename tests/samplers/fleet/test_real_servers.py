@@ -13,7 +13,7 @@ import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 import jax
@@ -114,6 +114,7 @@ def keep_in_flight_until_aborted(monkeypatch, draw):
             unending = dataclasses.replace(request, stop_tokens=(), ignore_eos=True, key=(*request.key, attempt))
             reply = await original(server, unending)
             is_cut_short = 0 < len(reply.tokens) < request.sampling.max_new_tokens
+            # A reply that ends in a stop token would end the response, and one without routes would be dropped.
             if is_cut_short and reply.routes and reply.tokens[-1] not in request.stop_tokens:
                 aborted.add(request.key)
                 return reply
@@ -126,7 +127,7 @@ def keep_in_flight_until_aborted(monkeypatch, draw):
 
 def test_stale_and_partial_responses_keep_their_versions_and_routes(moe, task, tmp_path, monkeypatch):
     """With a learning rate of 0 every version is the same model, so a joint that lost a token or a route would show."""
-    keep_in_flight_until_aborted(monkeypatch, draw=4)  # the first that step 1 can do without
+    keep_in_flight_until_aborted(monkeypatch, draw=4)  # the first that step 1 can do without; its reward does not fail
     changes = {"steps": 5, "rollout__max_staleness": 2, "rollout__max_new_tokens": 48, "optimizer__learning_rate": 0}
     changes |= NO_PROBE
     assert (
@@ -239,7 +240,8 @@ def test_colocated_servers_and_trainer_take_turns(dense, task, tmp_path, monkeyp
     assert seen.pop(2) == ("publish_to_store", "releasing", "pinned_host")  # the untrained weights, for line 0
     assert seen == ([("publish_to_store", "releasing", "pinned_host"), ("stage", "releasing", "device")] * 4)[:-1]
     events = re.findall(r"jaxrl: (rel|res|ver)", dense.log.read_text()[before:])
-    assert events[events.index("rel") :] == ["rel", "res", "ver"] * 6  # An earlier test's load may come first.
+    turns = ["rel", "res", "ver"] * 6
+    assert events in (turns, ["ver", *turns])  # An earlier test's load may come first.
     assert max(column(tmp_path, "mismatch/max_logprob_gap")) < 1e-3
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
 
@@ -489,8 +491,11 @@ def test_a_started_server_is_killed_while_syncing_and_while_generating_and_rejoi
 
     def process_of(server):
         port = f"--port={server.url.rpartition(':')[2]}"
-        alive = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
-        return next(child for child in alive if port in child.cmdline())
+        for child in psutil.Process().children():
+            with suppress(psutil.NoSuchProcess):  # which a zombie raises too
+                if port in child.cmdline():
+                    return child
+        raise AssertionError(f"no process has {port}")
 
     async def call(server, route, *args, **options):
         due = {(2, "update_weights_from_disk"): "syncing", (4, "generate"): "generating"}.get((now["step"], route))
